@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from mlp_torch.explain import check_gradients, draw, plots
     from mlp_torch.lightning.fitting import fit
     from mlp_torch.lightning.tables import fit_table
+    from mlp_torch.masked import MaskedMaxPool
     from mlp_torch.mlp import MLP, count_parameters
+    from mlp_torch.pointnet import PointNet
     from mlp_torch.predictor import load
 
 __all__ = [
@@ -19,6 +21,8 @@ __all__ = [
     "DivergedError",
     "Ensemble",
     "ManualBackward",
+    "MaskedMaxPool",
+    "PointNet",
     "Rule",
     "backpropagate",
     "check_gradients",
@@ -38,6 +42,8 @@ _HOMES = {
     "DivergedError": "engine.loop",
     "Ensemble": "ensemble",
     "ManualBackward": "backprop",
+    "MaskedMaxPool": "masked",
+    "PointNet": "pointnet",
     "Rule": "backprop",
     "backpropagate": "backprop",
     "check_gradients": "explain",

@@ -17,10 +17,20 @@ class Activation:
     layer: ClassVar[type[nn.Module]]
     variant: ClassVar[dict[str, Any]] = {}  # the layer's arguments that select this formula
     option: ClassVar[str | None] = None  # the layer's attribute that both formulas take as their last argument
+    rising: ClassVar[bool] = False  # True promises that the slope is never negative
     forward_text: ClassVar[str]
     backward_text: ClassVar[str]
     value: ClassVar[Callable[..., Tensor]]
     backward: ClassVar[Callable[..., Tensor]]
+
+    @classmethod
+    def module(cls) -> nn.Module:
+        return cls.layer(**cls.variant)
+
+    @classmethod
+    def rises(cls, *option: float) -> bool:
+        """Whether a larger z never gives a smaller a."""
+        return cls.rising
 
     @classmethod
     def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
@@ -33,6 +43,7 @@ class ReLU(Activation):
     """a = max(0, z). The gradient passes where z > 0; at the corner the flat side wins."""
 
     layer = nn.ReLU
+    rising = True
     forward_text = "a = max(0, z)"
     backward_text = "∂z = ∂a · [z > 0]"
 
@@ -65,11 +76,16 @@ class LeakyReLU(Activation):
     def backward(z: Tensor, grad_a: Tensor, k: float) -> Tensor:
         return torch.where(z > 0, grad_a, grad_a * k)
 
+    @classmethod
+    def rises(cls, *option: float) -> bool:
+        return option[0] >= 0
+
 
 class Sigmoid(Activation):
     """a = σ(z) = 1 / (1 + e^−z). Then ∂a/∂z = e^−z / (1 + e^−z)² = a(1 − a)."""
 
     layer = nn.Sigmoid
+    rising = True
     forward_text = "a = σ(z)"
     backward_text = "∂z = ∂a · a(1 − a)"
 
@@ -87,6 +103,7 @@ class Tanh(Activation):
     """a = sinh z / cosh z. The quotient rule gives ∂a/∂z = (cosh² z − sinh² z) / cosh² z = 1 − a²."""
 
     layer = nn.Tanh
+    rising = True
     forward_text = "a = tanh(z)"
     backward_text = "∂z = ∂a · (1 − a²)"
 
@@ -159,6 +176,7 @@ class Identity(Activation):
     """a = z, so the gradient passes unchanged."""
 
     layer = nn.Identity
+    rising = True
     forward_text = "a = z"
     backward_text = "∂z = ∂a"
 

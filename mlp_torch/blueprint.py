@@ -9,9 +9,11 @@ from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.ensemble import Ensemble
 from mlp_torch.losses import TRAINABLE
 from mlp_torch.mlp import MLP
+from mlp_torch.pointnet import PointNet
 
 Blueprint = dict[str, Any]
 
+_MODELS: dict[str, type[nn.Module]] = {"MLP": MLP, "PointNet": PointNet}
 _LOSSES: dict[str, type[nn.Module]] = {
     **TRAINABLE,
     **{f"nn.{loss.__name__}": loss for loss in LOSS_RULES if loss not in TRAINABLE.values()},
@@ -25,9 +27,9 @@ def describe_model(model: nn.Module) -> Blueprint | None:
     if type(model) is Ensemble:
         members = [describe_model(member) for member in model.members]
         return {"type": "Ensemble", "members": members, "link": model.link} if all(members) else None
-    if type(model) is not MLP:
+    if not isinstance(model, MLP | PointNet) or type(model) not in _MODELS.values():
         return None
-    blueprint = {"type": "MLP", "dtype": str(next(model.parameters()).dtype), **model.arguments}
+    blueprint = {"type": type(model).__name__, "dtype": str(next(model.parameters()).dtype), **model.arguments}
     with torch.device("meta"):
         return blueprint if repr(build_model(blueprint)) == repr(model) else None
 
@@ -35,11 +37,11 @@ def describe_model(model: nn.Module) -> Blueprint | None:
 def build_model(blueprint: Blueprint) -> nn.Module:
     """The network, ready for its `state_dict`. The caller's random state is left alone."""
     arguments = dict(blueprint)
-    if arguments.pop("type") == "Ensemble":
+    if (kind := arguments.pop("type")) == "Ensemble":
         return Ensemble(map(build_model, arguments["members"]), arguments["link"])
     dtype = _DTYPES[arguments.pop("dtype")]
     with torch.random.fork_rng([]):
-        return MLP(**arguments).to(dtype)
+        return _MODELS[kind](**arguments).to(dtype)
 
 
 def describe_loss(loss: nn.Module) -> Blueprint | None:

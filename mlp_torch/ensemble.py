@@ -19,10 +19,15 @@ class Ensemble(nn.Module):
         self.members = nn.ModuleList(members)
         self.link = link
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        scores = torch.stack([member(*inputs) for member in self.members])  # (members, ..., K)
+    def forward(self, *inputs: Tensor | None, **named: Tensor | None) -> Tensor:
+        scores = torch.stack([member(*inputs, **named) for member in self.members])  # (members, ..., K)
         if self.link == "softmax":
             return scores.log_softmax(-1).logsumexp(0) - math.log(len(self.members))
         if self.link == "sigmoid":  # ln(Σ p / Σ (1 − p))
             return functional.logsigmoid(scores).logsumexp(0) - functional.logsigmoid(-scores).logsumexp(0)
         return scores.mean(0)
+
+
+def networks_of(model: nn.Module) -> list[nn.Module]:
+    """An ensemble's members, or any other model by itself."""
+    return list(model.members) if isinstance(model, Ensemble) else [model]

@@ -3,17 +3,26 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.checks import number, one_of, whole
+from mlp_torch.masked import MaskedSequential
 
-NORMS: dict[str, type[nn.Module]] = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
+
+class Sliceable(nn.Sequential):
+    """A Sequential with a constructor of its own. A slice of it is a plain container of the same layers."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            container = MaskedSequential if isinstance(self, MaskedSequential) else nn.Sequential
+            return container(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
+        return super().__getitem__(index)
 
 
-class MLP(nn.Sequential):
+class MLP(Sliceable):
     """Stock Linear layers with an activation between them: (..., sizes[0]) -> (..., sizes[-1]) scores.
 
     Args:
@@ -31,6 +40,8 @@ class MLP(nn.Sequential):
     )
     """
 
+    NORMS: ClassVar[dict[str, type[nn.Module]]] = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
+
     def __init__(
         self,
         sizes: Iterable[int],
@@ -42,28 +53,23 @@ class MLP(nn.Sequential):
         sizes = _checked_sizes(sizes)
         activation = one_of("activation", activation, ACTIVATIONS)
         dropout = number("dropout", dropout, below=1)
-        norm = None if norm is None else one_of("norm", norm, NORMS)
+        norm = None if norm is None else one_of("norm", norm, self.NORMS)
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(sizes[:-1]):
             layers.append(nn.Linear(inputs, outputs, bias=bias and norm != "batch"))
             if norm:
-                layers.append(NORMS[norm](outputs))
-            layers.append(ACTIVATIONS[activation].layer(**ACTIVATIONS[activation].variant))
+                layers.append(self.NORMS[norm](outputs))
+            layers.append(ACTIVATIONS[activation].module())
             if dropout:
                 layers.append(nn.Dropout(dropout))
         super().__init__(*layers, nn.Linear(sizes[-2], sizes[-1], bias=bias))
-        self.arguments = {
+        self.arguments: dict[str, Any] = {
             "sizes": sizes,
             "activation": activation,
             "dropout": dropout,
             "norm": norm,
             "bias": bool(bias),
         }
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):  # part of an MLP is a plain Sequential of the same layers
-            return nn.Sequential(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
-        return super().__getitem__(index)
 
 
 class ParameterCount(NamedTuple):

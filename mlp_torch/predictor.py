@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mlp_torch import checkpoint
 from mlp_torch.blueprint import build_model, describe_model
 from mlp_torch.data import sources
+from mlp_torch.data.clouds.scaling import CloudScaler
 from mlp_torch.data.encoder import Encoder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.scaling import Scaler
@@ -17,9 +18,7 @@ from mlp_torch.data.targets import Classes, Numbers, target_coder
 from mlp_torch.data.tensors import as_tensor
 from mlp_torch.losses import TRAINABLE
 from mlp_torch.recipe import Reading
-from mlp_torch.runtime import evaluating
-
-ROWS_AT_ONCE = 4096
+from mlp_torch.runtime import arguments, evaluating, rows_at_once
 
 
 class Predictor(nn.Module):
@@ -28,7 +27,9 @@ class Predictor(nn.Module):
     Called as a module it returns class scores, or for regression the targets in their own units.
     """
 
-    def __init__(self, scaler: Scaler | Encoder, model: nn.Module, targets: Classes | Numbers, loss: str) -> None:
+    def __init__(
+        self, scaler: Scaler | Encoder | CloudScaler, model: nn.Module, targets: Classes | Numbers, loss: str
+    ) -> None:
         super().__init__()
         self.scaler, self.model, self.targets = scaler, model, targets
         self.loss, self.link = loss, TRAINABLE[loss].link  # the name of the loss that it was trained on
@@ -56,9 +57,19 @@ class Predictor(nn.Module):
         """`rows`, then `accuracy` or `rmse` among others, beside those of always giving training's usual answer."""
         return self.score(self.outputs(x), y)
 
-    def read(self, source: Any, reading: Reading) -> Examples:
-        """Labelled data of the kind that it was trained on; of a named set, the test split."""
-        return sources.read(source, test=True, data_dir=reading.data_dir)
+    def read(self, source: Any, reading: Reading, labelled: bool = True) -> Examples:
+        """Data of the kind that it was trained on; of a named set, the test split."""
+        return sources.read(source, True, reading.data_dir, labelled, clouds=False)
+
+    def rows(self, x: Any) -> Tensor:
+        """x as one checked tensor, still unscaled."""
+        return self.scaler.checked(x if isinstance(x, Tensor) and x.shape[:1] == (0,) else as_tensor("x", x))
+
+    def inputs(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """The network's arguments for those rows."""
+        weight = next(self.model.parameters())
+        scaled, *others = arguments(self.scaler(rows.to(weight.device)))
+        return scaled.to(weight.dtype), *others
 
     def probabilities(self, outputs: Tensor) -> np.ndarray | list[np.ndarray]:
         if isinstance(self.targets, Numbers) or self.link is None:
@@ -82,15 +93,15 @@ class Predictor(nn.Module):
         checkpoint.write(self.content(), path)
 
     def _outputs(self, x: Tensor) -> Tensor:
-        return self.model(self.scaler(x).to(next(self.model.parameters()).dtype))
+        return self.model(*self.inputs(x))
 
     @torch.no_grad()
     def outputs(self, x: Any) -> Tensor:
         """The network's, for all of x, on the CPU."""
-        rows = self.scaler.checked(x if isinstance(x, Tensor) and x.shape[:1] == (0,) else as_tensor("x", x))
-        device = next(self.model.parameters()).device
+        rows, device = self.rows(x), next(self.model.parameters()).device
+        size = rows_at_once(self.inputs(rows[:1])[0].shape, device)
         with evaluating(self.model):
-            outputs = torch.cat([self._outputs(part.to(device)).cpu() for part in rows.split(ROWS_AT_ONCE)])
+            outputs = torch.cat([self._outputs(part).cpu() for part in rows.split(size)])
         if len(bad := (~outputs.isfinite()).any(1).nonzero()):
             raise ValueError(f"row {int(bad[0])} of x is so far from the training data that the model overflows on it")
         return outputs
@@ -105,6 +116,10 @@ def load(path: str | os.PathLike[str]) -> Predictor:
         model = build_model(content["model"])
         model.load_state_dict(content["weights"])
         rest = (model, target_coder(content["targets"]), content["loss"])
+        if "points" in content["features"]:
+            from mlp_torch.cloud_predictor import CloudPredictor
+
+            return CloudPredictor(CloudScaler(**content["features"]), *rest).eval()
         if "table" not in content:
             return Predictor(Scaler(**content["features"]), *rest).eval()
         from mlp_torch.table_predictor import Schema, TablePredictor  # only tables wait for pyarrow

@@ -1,31 +1,42 @@
 """Everything that decides a run's result, as its config.yaml records it. This file does not import torch."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from mlp_torch.checks import number, one_of, whole
-from mlp_torch.settings import Settings, option
+from mlp_torch.settings import USUAL_EPOCHS, Settings, option
 
 # A test holds these to the tables in activations.py and losses.py, which take seconds to import.
 ACTIVATION_NAMES = ("relu", "leaky_relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "identity")
 LOSS_NAMES = ("cross_entropy", "mse", "logistic", "hinge", "squared", "perceptron")
+NORM_NAMES = ("batch", "layer", "head")  # the last is for a PointNet
+ROTATIONS = ("x", "y", "z", "all")
 TASKS = ("classification", "regression")
 CLASSIFIER_DROPOUT = 0.2  # on arrays and images; in regression its noise shows in the answers
 TABLE_SMOOTHING = 0.1
 
-DEFAULTS: dict[str, tuple[Any, Any]] = {  # for arrays and images, and for tables
-    "hidden": ([256, 128], [256, 256, 256]),
-    "dropout": (None, 0.1),
-    "validation": (0.1, 0.125),
-    "batch_size": (Settings.batch_size, 256),
-    "lr": (Settings.lr, 3e-3),
-    "beta2": (Settings.beta2, 0.95),
+POINTS = 1024
+
+DEFAULTS: dict[str, tuple[Any, Any, Any]] = {  # for arrays and images, for tables, and for point clouds
+    "hidden": ([256, 128], [256, 256, 256], [256, 128]),
+    "dropout": (None, 0.1, None),
+    "norm": ("none", "none", "head"),
+    "validation": (0.1, 0.125, 0.1),
+    "batch_size": (Settings.batch_size, 256, 32),
+    "lr": (Settings.lr, 3e-3, 3e-3),
+    "beta2": (Settings.beta2, 0.95, 0.95),
 }
+CLOUD_DEFAULTS = {"point_hidden": [64, 128, 256], "points": POINTS, "rotate": None, "jitter": 0.0}
 
 
 def _by_data(name: str, help: str) -> str:
-    plain, table = (" ".join(map(str, v)) if isinstance(v, list) else v for v in DEFAULTS[name])
-    return f"{help}; by default {plain or f'{CLASSIFIER_DROPOUT}, 0 for regression'}, or {table} for a table"
+    plain, table, clouds = map(_typed, DEFAULTS[name])
+    usual = plain or f"{CLASSIFIER_DROPOUT}, 0 for regression"
+    return f"{help}; by default {usual}, or {table} for a table" + (f", {clouds} for clouds" if clouds != plain else "")
+
+
+def _typed(value: Any) -> Any:
+    return " ".join(map(str, value)) if isinstance(value, list) else value
 
 
 @dataclass(kw_only=True)
@@ -74,21 +85,36 @@ class Columns(Reading):
 
 
 @dataclass(kw_only=True)
-class Recipe(Settings, Columns):
+class Clouds:
+    """For a PointNet."""
+
+    point_hidden: list[int] = option(
+        None, f"the widths of the layers that points share; by default {_typed(CLOUD_DEFAULTS['point_hidden'])}"
+    )
+    points: int = option(None, f"to sample from a mesh, and the most to keep of a cloud; by default {POINTS}")
+    rotate: str | None = option(None, "in training, turn each cloud at random round the x, y or z axis, or all")
+    jitter: float = option(None, "in training, add noise of this size to the points; a cloud's RMS radius is 1")
+
+
+@dataclass(kw_only=True)
+class Recipe(Settings, Columns, Clouds):
     """The data, the network and how to train it."""
 
     data: str = option(
-        "digits", "digits (the default), xor, spirals, mnist, fashion-mnist, cifar10, an .npz or a table"
+        "digits",
+        "digits (the default), xor, spirals, shapes, mnist, fashion-mnist, cifar10, an .npz, a table or a folder",
     )
     test: str | None = option(None, "data to score the trained model on; by default a named set's test split")
     task: str | None = option(None, "classification or regression; by default judged from the target")
     validation: float = option(
         None, _by_data("validation", "the share of the rows held out to choose the best epoch, or 0")
     )
+    model: str | None = option(None, "mlp, or pointnet for point clouds; by default judged from the data")
     hidden: list[int] = option(
         None, _by_data("hidden", "the hidden layers' widths, or none for a single-layer perceptron")
     )
     activation: str = option("relu", ", ".join(ACTIVATION_NAMES))
+    norm: str = option(None, "none, batch or layer; for clouds by default head, which is batch norm after the pool")
     dropout: float | None = option(None, _by_data("dropout", "in hidden layers"))
     loss: str | None = option(None, ", ".join(LOSS_NAMES) + "; by default chosen for the task")
     class_weight: str | None = option(None, "balanced makes every class count equally")
@@ -99,15 +125,25 @@ class Recipe(Settings, Columns):
 
     def __post_init__(self) -> None:
         self.target, self.split_by = (None if name is None else str(name) for name in (self.target, self.split_by))
-        for name, (plain, table) in DEFAULTS.items():
-            if getattr(self, name) is None:
-                setattr(self, name, table if self.is_table else plain)
+        self.model = self.model and one_of("model", self.model, ("mlp", "pointnet"))
+        if given := [name for name in CLOUD_DEFAULTS if getattr(self, name) is not None]:
+            if self.model == "mlp" or self.is_table:
+                raise ValueError(f"--{given[0].replace('_', '-')} is for a PointNet on point clouds; drop it")
+            self.model = "pointnet"
+        if self.is_table and self.is_clouds:
+            raise ValueError("a PointNet takes point clouds, and --target makes DATA a table; drop one of the two")
+        self._defaulted = [name for name in DEFAULTS if getattr(self, name) is None]
+        for name in self._defaulted:
+            setattr(self, name, DEFAULTS[name][self.is_table + 2 * self.is_clouds])
+        if self.is_clouds:
+            self._check_cloud_options()
         Settings.__post_init__(self)
         Columns.__post_init__(self)
         self.task = None if self.task is None else one_of("task", self.task, TASKS)
         self.validation = number("validation", self.validation, below=1)
         self.hidden = [whole("each hidden width", width) for width in self.hidden]
         self.activation = one_of("activation", self.activation, ACTIVATION_NAMES)
+        self.norm = one_of("norm", self.norm, ("none", *NORM_NAMES))
         self.dropout = None if self.dropout is None else number("dropout", self.dropout, below=1)
         if self.loss is not None:  # the 0-1 loss gets through, to be refused with its reason
             zero_one = str(self.loss).lower().replace("-", "_") in ("zero_one", "0_1")
@@ -122,7 +158,26 @@ class Recipe(Settings, Columns):
     def is_table(self) -> bool:
         return self.target is not None
 
+    @property
+    def is_clouds(self) -> bool:
+        return self.model == "pointnet"
+
+    def for_clouds(self) -> Self:
+        """The recipe once its data has turned out to be point clouds, with their defaults for what was not given."""
+        changes: dict[str, Any] = dict.fromkeys(self._defaulted)
+        return replace(self, model="pointnet", **changes)
+
     def epochs_for(self, steps_per_epoch: int) -> int:
-        return self.epochs or (
-            max(64, -(-1000 // steps_per_epoch)) if self.is_table else super().epochs_for(steps_per_epoch)
-        )
+        if self.epochs or not (self.is_table or self.is_clouds):
+            return super().epochs_for(steps_per_epoch)
+        return max(64 if self.is_table else USUAL_EPOCHS, -(-1000 // steps_per_epoch))
+
+    def _check_cloud_options(self) -> None:
+        for name, default in CLOUD_DEFAULTS.items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+        self.point_hidden = [whole("each of point_hidden", width) for width in self.point_hidden]
+        if not self.point_hidden:
+            raise ValueError("--point-hidden needs at least one width, that of the layer which is pooled")
+        self.points, self.jitter = whole("points", self.points), number("jitter", self.jitter)
+        self.rotate = self.rotate and one_of("rotate", self.rotate, ROTATIONS)

@@ -1,11 +1,25 @@
-"""The device, and the process-wide settings that a call borrows and puts back."""
+"""How a model is run: its arguments, its device, and the process-wide settings that a call borrows and puts back."""
 
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+
+POINTS_AT_ONCE = {"cpu": 2**11, "cuda": 2**16}
+
+
+def arguments(x: Any) -> tuple[Any, ...]:
+    """A model's arguments, from one or from a tuple of them. A last one of None, such as no mask, is left out."""
+    given = x if isinstance(x, tuple) else (x,)
+    return arguments(given[:-1]) if len(given) > 1 and given[-1] is None else given
+
+
+def rows_at_once(shape: torch.Size, device: torch.device) -> int:
+    """How many rows of an input to evaluate together. Each point of a cloud costs as much memory as a plain row."""
+    return max(1, POINTS_AT_ONCE.get(device.type, 2**16) // max(1, shape[1:-1].numel()))
 
 
 def resolve_device(name: str) -> torch.device:

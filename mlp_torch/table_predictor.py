@@ -28,7 +28,7 @@ class TablePredictor(Predictor):
         super().__init__(encoder, model, targets, loss)
         self.schema = schema
 
-    def read(self, source: Any, reading: Reading) -> Examples:
+    def read(self, source: Any, reading: Reading, labelled: bool = True) -> Examples:
         return self.schema.examples(source, reading)
 
     def chunks(self, source: Any, reading: Reading) -> Iterator[tuple[Table, Tensor]]:

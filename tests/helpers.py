@@ -9,11 +9,13 @@ import pytest
 import torch
 from torch import nn
 
-from mlp_torch import losses
+from mlp_torch import PointNet, backpropagate, losses
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.loop import Loop
+from mlp_torch.recipe import ROTATIONS
+from mlp_torch.runtime import arguments
 from mlp_torch.settings import Settings
 
 FUSED_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,12 +45,13 @@ def random_layers(chance, width):
     activation = chance.choice(list(ACTIVATIONS.values()))
     return chance.choice(
         [
-            [activation.layer(**activation.variant)],
-            [activation.layer(**activation.variant), nn.Dropout(chance.choice([0, 0.3, 0.5]))],
+            [activation.module()],
+            [activation.module(), nn.Dropout(chance.choice([0, 0.3, 0.5]))],
             [nn.LeakyReLU(0.3, inplace=True)],
             [nn.Sequential(nn.ReLU(inplace=True), nn.Sequential(nn.Linear(width, width)))],
             [chance.choice([nn.Softmax, nn.LogSoftmax])(chance.choice([0, -1]))],
             [nn.Flatten(-1)],
+            [nn.LayerNorm(width, 0.1, chance.random() < 0.7, chance.random() < 0.7)],
         ]
     )
 
@@ -69,6 +72,48 @@ def random_case(seed, kind, corners):
             parameter.data = torch.randint(-1, 2, parameter.shape).float()
     loss = kind(reduction=chance.choice(["mean", "sum"]))
     return model, loss, x, target_for(kind, rows, outputs)
+
+
+def padded_clouds(clouds=5, points=12, channels=3, dtype=torch.float32):
+    """Points and a mask. The padding is NaN and lies anywhere, and the last cloud has a single point."""
+    mask = torch.rand(clouds, points) < 0.7
+    mask[:, 1], mask[-1] = True, torch.arange(points) == 1
+    return torch.randn(clouds, points, channels, dtype=dtype).masked_fill(~mask[..., None], torch.nan), mask
+
+
+def random_pointnet(seed):
+    """A seeded PointNet with any options, whose norms have moved from where they start."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    sizes = [chance.choice([3, 6]), *(chance.randint(2, 7) for _ in range(chance.randint(1, 3)))]
+    changes = chance.choice([{}, {"rotate": chance.choice(ROTATIONS), "jitter": 0.1, "normals": sizes[0] == 6}])
+    norm, activation = chance.choice([None, "batch", "layer", "head"]), chance.choice(list(ACTIVATIONS))
+    model = PointNet(
+        sizes, [sizes[-1], 5, 3], activation, chance.choice([0, 0.3]), norm, chance.random() < 0.8, **changes
+    )
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.LayerNorm):
+            for tensor in filter(torch.is_floating_point, layer.state_dict().values()):
+                tensor.uniform_(0.5, 1.5)
+    return model.train(chance.random() < 0.7)
+
+
+def assert_matches_autograd(model, loss, x, y, device="cpu", **options):
+    """In float64: the loss, every gradient, and the running statistics afterwards."""
+    model, loss = model.to(device, torch.float64), loss.to(device, torch.float64)
+    x, *mask, y = (t.to(device, torch.float64 if t.is_floating_point() else None) for t in (*arguments(x), y))
+    twin = copy.deepcopy(model)
+    torch.manual_seed(1)  # the same dropout masks for both
+    tape = backpropagate(model, loss, (x, *mask), y, **options)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    torch.manual_seed(1)
+    value = loss(twin(x.requires_grad_().clone(), *mask), y)
+    trained = {name: p for name, p in twin.named_parameters() if p.requires_grad}
+    grad_x, *grads = torch.autograd.grad(value, [x, *trained.values()])
+    expected = (value, grad_x, dict(zip(trained, grads, strict=True)), twin.state_dict())
+    torch.testing.assert_close(
+        (tape.loss, tape.grad_input, tape.grads, model.state_dict()), expected, rtol=0, atol=1e-10
+    )
 
 
 def blobs(rows=90, features=5, classes=3):

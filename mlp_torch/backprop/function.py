@@ -1,5 +1,6 @@
 """The hand-derived backward pass as one operation in autograd's graph."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mlp_torch.backprop import tape
 from mlp_torch.backprop.registry import Layer, Rules, layers_of
+from mlp_torch.backprop.shortcuts import shortened
+from mlp_torch.runtime import arguments
 
 
 class ManualBackward(nn.Module):
@@ -37,17 +40,19 @@ class ManualBackward(nn.Module):
         self.wrapped.train(mode)
         return super().train(mode)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor | None, **named: Tensor | None) -> Tensor:
         if not torch.is_grad_enabled():
-            return self.wrapped(*inputs)
-        return through_rules(layers_of(self.wrapped, self.rules), inputs, list(self.parameters()))
+            return self.wrapped(*inputs, **named)
+        if named:
+            inputs = inspect.signature(self.wrapped.forward).bind(*inputs, **named).args
+        return through_rules(layers_of(self.wrapped, self.rules), arguments(inputs), list(self.parameters()))
 
 
 def through_rules(layers: Sequence[Layer], inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
     """The layers' output, attached to autograd's graph by their rules."""
     if any(extra.requires_grad for extra in inputs[1:]):
         raise ValueError("the rules give a gradient for the first input only; detach the others")
-    return _Rules.apply(layers, inputs[1:], inputs[0], *parameters) if layers else inputs[0]
+    return _Rules.apply(shortened(layers), inputs[1:], inputs[0], *parameters) if layers else inputs[0]
 
 
 class _Rules(torch.autograd.Function):

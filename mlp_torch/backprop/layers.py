@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlp_torch.activations import ACTIVATIONS, activation_of
-from mlp_torch.backprop.rule import Rule
+from mlp_torch.backprop.norms import NORM_RULES
+from mlp_torch.backprop.points import POINT_RULES
+from mlp_torch.backprop.rule import Rule, StockRule
 
 Product = Callable[[Tensor, Tensor], Any]  # the matrix product, or an engine's way to run it on its own buffers
 
@@ -32,8 +34,9 @@ def bias_gradient(grad_z: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.sum(grad_z, -2, out=out)
 
 
-class StockRule(Rule):
-    capturable = True
+def require_inputs(layer: nn.Linear, x: Tensor) -> None:
+    if x.shape[-1:] != (layer.in_features,):
+        raise ValueError(f"{layer} needs {layer.in_features} values per row, got an input of {tuple(x.shape)}")
 
 
 class LinearRule(StockRule):
@@ -44,8 +47,7 @@ class LinearRule(StockRule):
     backward_text = "∂x = ∂z·W, ∂W = ∂zᵀ·x, ∂b = Σ ∂z"
 
     def forward(self, layer: nn.Linear, x: Tensor) -> tuple[Tensor, Any]:
-        if x.shape[-1:] != (layer.in_features,):
-            raise ValueError(f"{layer} needs {layer.in_features} values per row, got an input of {tuple(x.shape)}")
+        require_inputs(layer, x)
         return functional.linear(x, layer.weight, layer.bias), (x, layer.weight)
 
     def backward(self, layer: nn.Linear, saved: Any, grad_z: Tensor) -> Tensor:
@@ -146,4 +148,6 @@ LAYER_RULES: dict[type[nn.Module], Rule] = {
     nn.LogSoftmax: LogSoftmaxRule(),
     nn.Dropout: DropoutRule(),
     nn.Flatten: FlattenRule(),
+    **NORM_RULES,
+    **POINT_RULES,
 }

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlp_torch import losses
-from mlp_torch.backprop.layers import StockRule
+from mlp_torch.backprop.rule import StockRule
 from mlp_torch.targets import Targets, checked_scores, distributions, same_shape
 
 

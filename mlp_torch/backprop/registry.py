@@ -1,13 +1,14 @@
 """Finds the rule of every layer in a model, or says which layer has none. Nothing is ever approximated."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from mlp_torch.backprop.layers import LAYER_RULES
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.backprop.rule import Rule
+from mlp_torch.masked import Masked, MaskedSequential
 
 Rules = Mapping[type[nn.Module], Rule | type[Rule]]
 
@@ -30,6 +31,7 @@ class Layer(NamedTuple):
     name: str
     module: nn.Module
     rule: Rule
+    extras: bool = True  # whether it is given the model's further arguments, such as a mask, or a loss's target
 
 
 def register_rule(layer_type: type[nn.Module], rule: Rule | type[Rule]) -> None:
@@ -54,16 +56,20 @@ def refuse_gradient_hooks(model: nn.Module) -> None:
             raise NoRuleError(f"parameter {name!r} has a gradient hook, which only autograd runs", "remove it first")
 
 
-def _walk(module: nn.Module, name: str, rules: Mapping[type[nn.Module], Rule], strict: bool) -> Iterator[Layer]:
+def _walk(
+    module: nn.Module, name: str, rules: Mapping[type[nn.Module], Rule], strict: bool, extras: bool = True
+) -> Iterator[Layer]:
     kind = type(module)
     altered = any(getattr(module, hooks) for hooks in _HOOKS) or "forward" in vars(module)
     if kind in rules and not altered:
-        yield Layer(name, module, rules[kind])
-    elif kind.forward is nn.Sequential.forward and not altered:
-        for key, child in zip(module._modules, module, strict=True):  # type: ignore[call-overload]
-            yield from _walk(child, f"{name}.{key}" if name else key, rules, strict)
+        yield Layer(name, module, rules[kind], extras)
+    elif kind.forward in (nn.Sequential.forward, MaskedSequential.forward) and not altered:
+        children: Mapping[str, Any] = module._modules
+        for place, (key, child) in enumerate(children.items()):
+            given = place == 0 if kind.forward is nn.Sequential.forward else isinstance(child, Masked)
+            yield from _walk(child, f"{name}.{key}" if name else key, rules, strict, extras and given)
     elif not strict:
-        yield Layer(name, module, NO_RULE)
+        yield Layer(name, module, NO_RULE, extras)
     elif altered:
         reason = f"{_label(name, kind)} has a hook or a replaced forward, which its rule would skip"
         raise NoRuleError(reason, "remove it, or use autograd")

@@ -1,6 +1,6 @@
 """What the backward pass needs to know about one kind of layer."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -30,3 +30,10 @@ class Rule:
     def text(self, layer: Any, /) -> tuple[str, str]:
         """The forward and the backward formula, in which ∂x stands for ∂L/∂x."""
         return self.forward_text, self.backward_text
+
+
+class StockRule(Rule):
+    """One of ours. Drawings rewrite its formulas in their own symbols: "a = …" names the output, "∂z = …" the input."""
+
+    capturable = True
+    parameter_text: ClassVar[dict[str, tuple[str, str]]] = {}  # each parameter's symbol, and its gradient's formula

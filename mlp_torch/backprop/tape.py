@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mlp_torch.backprop.registry import Layer, Rules, layers_of, refuse_gradient_hooks
 from mlp_torch.backprop.rule import Rule
 from mlp_torch.losses import trainable
+from mlp_torch.runtime import arguments
 
 
 @dataclass
@@ -57,7 +58,7 @@ def backpropagate(
     >>> tape.grads["0.weight"].shape, [node.name for node in tape.nodes]
     (torch.Size([4, 3]), ['0', '1', '2', 'loss'])
     """
-    inputs = x if isinstance(x, tuple) else (x,)
+    inputs = arguments(x)
     for value in (*inputs, y):
         if not isinstance(value, Tensor):
             raise ValueError(f"x and y must be tensors, got {type(value).__name__}; convert with torch.as_tensor")
@@ -82,11 +83,11 @@ def _trainable_parameters(module: nn.Module) -> dict[str, Tensor]:
 
 
 def forward(layers: Sequence[Layer], inputs: tuple[Tensor, ...]) -> list[Node]:
-    nodes = []
-    for name, module, rule in layers:
-        output, saved = rule.forward(module, *inputs)
-        nodes.append(Node(name, module, rule, inputs, output, saved, _trainable_parameters(module)))
-        inputs = (output,)
+    nodes, x = [], inputs[0]
+    for name, module, rule, extras in layers:
+        given = (x, *inputs[1:]) if extras else (x,)
+        x, saved = rule.forward(module, *given)
+        nodes.append(Node(name, module, rule, given, x, saved, _trainable_parameters(module)))
     return nodes
 
 

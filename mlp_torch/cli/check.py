@@ -13,7 +13,7 @@ MOST_LISTED = 1000  # parameters
 def run(grads: str | None, atol: float, rounding: str | None, json: bool, **source: Any) -> int:
     answers, case = read_named(grads) if grads else None, build(**source)
     report = check_gradients(
-        case.model, case.loss, case.x, case.y, grads=answers, atol=atol, rounding=rounding, seed=source["seed"]
+        case.model, case.loss, case.arguments, case.y, grads=answers, atol=atol, rounding=rounding, seed=source["seed"]
     )
     values = {"values": case.values()} if json and count_parameters(case.model).total <= MOST_LISTED else {}
     print(dumps(report.to_dict() | values) if json else report)

@@ -26,6 +26,11 @@ class Example:
     loss: nn.Module
     x: Tensor
     y: Tensor
+    mask: Tensor | None = None
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        return (self.x,) if self.mask is None else (self.x, self.mask.to(self.x.device))
 
     def values(self) -> dict[str, Any]:
         """In the form that `--values` reads."""
@@ -48,16 +53,16 @@ def build(
     with isolated(cpu := torch.device("cpu")):
         reseed(cpu, seed, "example")
         if checkpoint is None:
-            example = _random(batch_size or 2, **network)
+            example = _random(batch_size or (4 if "norm" in network else 2), **network)
         elif data is None:
             raise ValueError("a checkpoint needs data to run on; give its name or path after the checkpoint")
         elif network:
             raise ValueError(f"--{next(iter(network))} describes a new network; drop it, or drop the checkpoint")
         else:
-            example = _trained(checkpoint, data, reading, batch_size or 32)
+            example = _trained(checkpoint, data, reading, batch_size)
     if values:
         _overwrite(example, read_named(values), values)
-    return Example(example.model.to(place), example.loss, example.x.to(place), example.y.to(place))
+    return Example(example.model.to(place), example.loss, example.x.to(place), example.y.to(place), example.mask)
 
 
 def read_named(path: str) -> dict[str, Any]:
@@ -91,9 +96,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _random(
-    rows: int, sizes: tuple[int, ...] = (3, 4, 2), activation: str = "relu", dropout: float = 0.0, loss: str = ""
+    rows: int,
+    sizes: tuple[int, ...] = (3, 4, 2),
+    activation: str = "relu",
+    dropout: float = 0.0,
+    norm: str | None = None,
+    loss: str = "",
 ) -> Example:
-    model, outputs = MLP(sizes, activation, dropout).double(), sizes[-1]
+    model, outputs = MLP(sizes, activation, dropout, norm).double(), sizes[-1]
     judge = losses.trainable(loss or ("logistic" if outputs == 1 else "cross_entropy"))
     x, y = torch.randn(rows, sizes[0], dtype=torch.float64), torch.randn(rows, outputs, dtype=torch.float64)
     if max(sizes) <= ON_PAPER:
@@ -106,13 +116,14 @@ def _random(
     return Example(model, judge, x, y)
 
 
-def _trained(checkpoint: str, data: str, reading: Reading, rows: int) -> Example:
+def _trained(checkpoint: str, data: str, reading: Reading, rows: int | None) -> Example:
     predictor = load(checkpoint)
+    predictor.model.double()
     examples = predictor.read(data, reading)
-    chosen = torch.randperm(len(examples.x))[:rows]
-    x = predictor.scaler(predictor.scaler.checked(examples.x)[chosen]).double()
+    chosen = torch.randperm(len(examples.x))[: rows or (4 if examples.clouds else 32)]
+    x, *mask = predictor.inputs(predictor.rows(examples.x)[chosen])
     y = predictor.targets.encode(np.asarray(examples.y))[chosen]
-    return Example(predictor.model.double(), losses.trainable(predictor.loss), x, y)
+    return Example(predictor.model, losses.trainable(predictor.loss), x, y, *mask)
 
 
 def _overwrite(example: Example, values: dict[str, Any], path: str) -> None:
@@ -124,7 +135,7 @@ def _overwrite(example: Example, values: dict[str, Any], path: str) -> None:
             raise ValueError(f"{path!r} has the unknown name {name!r}; use x, y, {', '.join(parameters)}")
         value = require_finite(name, as_tensor(name, [given] if isinstance(given, int | float) else given))
         if name == "x":
-            example.x = torch.atleast_2d(value.double())
+            example.x, example.mask = torch.atleast_2d(value.double()), None
         elif name == "y":
             example.y = value
         elif value.shape != parameters[name].shape:

@@ -17,11 +17,11 @@ def run(out: str, view: str, check: bool, **source: Any) -> int:
         print(f"note: drawing the first of {len(case.model.members)} members", file=sys.stderr)
         case.model = case.model.members[0]
     if check:
-        subject: Any = check_gradients(case.model, case.loss, case.x, case.y, seed=source["seed"])
+        subject: Any = check_gradients(case.model, case.loss, case.arguments, case.y, seed=source["seed"])
     else:
         with isolated(case.x.device):
             reseed(case.x.device, source["seed"])
-            subject = backpropagate(case.model, case.loss, case.x, case.y)
+            subject = backpropagate(case.model, case.loss, case.arguments, case.y)
         check_labels(case.loss, subject.nodes[-1].inputs[0], case.y, case.y)
     draw(subject, view).save(out)
     print(out)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from jsonargparse import ArgumentParser
 
-from mlp_torch.recipe import Columns, Reading, Recipe
+from mlp_torch.recipe import Clouds, Columns, Reading, Recipe
 from mlp_torch.settings import Settings
 
 HELP = {field.name: field.metadata["help"] for field in fields(Recipe)}
@@ -64,6 +64,7 @@ def _train() -> Parser:
     parser.add_argument("--config", action="config", help="a YAML file of options, such as a run's config.yaml")
     _add_options(parser, "a table's columns", Columns.__annotations__)
     _add_options(parser, "reading", Reading.__annotations__)
+    _add_options(parser, "point clouds", Clouds.__annotations__)
     _add_options(
         parser, "task and network", (n for n in Recipe.__annotations__ if n not in ("data", *Settings.__annotations__))
     )
@@ -110,8 +111,11 @@ def _on_an_example(description: str) -> Parser:
     parser.add_argument("--sizes", type=int, nargs="+", help="input, hidden and output widths; by default 3 4 2")
     for name, kind in (("activation", str), ("loss", str), ("dropout", float)):
         parser.add_argument(f"--{name}", type=kind | None, help=HELP[name].partition(";")[0])
+    parser.add_argument("--norm", type=str | None, help="batch or layer")
     parser.add_argument("--values", type=str | None, help="a file that sets x, y or parameters, by name")
-    parser.add_argument("--batch-size", type=int | None, help="by default 2, or 32 with a checkpoint")
+    parser.add_argument(
+        "--batch-size", type=int | None, help="by default 2, 4 with --norm, or with a checkpoint 32 rows or 4 clouds"
+    )
     parser.add_argument("--seed", type=int, default=0, help="decides the weights, the rows and the probes")
     parser.add_argument("--device", type=str, default="cpu", help=HELP["device"])
     return parser
@@ -124,7 +128,9 @@ def _add_plots(plot: Parser) -> None:
         "curves": Parser(description="A run's loss by epoch."),
         "boundary": _using_a_model("The decision boundary of a model with two features."),
         "confusion": _using_a_model("The confusion matrix, or for regression the predictions against the truth."),
+        "cloud": _using_a_model("A point cloud, with the critical points that decide a PointNet's answer."),
     }
+    kinds["cloud"].add_argument("--row", type=int, default=0, help="which cloud of the data, counting from 0")
     kinds["curves"].add_argument("run", type=str, help="the run's folder")
     commands = plot.add_subcommands(dest="kind")
     for name, parser in kinds.items():
@@ -135,6 +141,6 @@ def _add_plots(plot: Parser) -> None:
 def _using_a_model(description: str) -> Parser:
     parser = Parser(description=description)
     parser.add_argument("checkpoint", type=str, help="a run's model.ckpt")
-    parser.add_argument("data", type=str, help="a table, an .npz file, or a data set's name for its test split")
+    parser.add_argument("data", type=str, help="a file, a folder of clouds, or a data set's name for its test split")
     _add_options(parser, "reading", Reading.__annotations__)
     return parser

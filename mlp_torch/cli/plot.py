@@ -6,11 +6,19 @@ from mlp_torch.recipe import Reading
 
 
 def run(
-    kind: str, out: str | None, run: str = "", checkpoint: str = "", data: str = "", reading: Reading | None = None
+    kind: str,
+    out: str | None,
+    run: str = "",
+    checkpoint: str = "",
+    data: str = "",
+    reading: Reading | None = None,
+    row: int = 0,
 ) -> int:
     out = out or f"{kind}.png"
     if kind == "activations":
         figures.activations(out)
+    elif kind == "cloud":
+        figures.cloud(out, load(checkpoint), data, reading or Reading(), row)
     else:
         with figures.picture(out) as (ax,):
             if kind == "losses":

@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from mlp_torch.checkpoint import replacing
-from mlp_torch.data import sources
-from mlp_torch.predictor import Predictor, load
+from mlp_torch.data.clouds.files import SUFFIXES
+from mlp_torch.predictor import load
 from mlp_torch.recipe import Reading
 
 Columns = list[tuple[str, np.ndarray]]
@@ -22,7 +22,7 @@ Columns = list[tuple[str, np.ndarray]]
 def run(checkpoint: str, data: str, reading: Reading, out: str | None, proba: bool, keep: list[str]) -> int:
     path = Path(out).expanduser() if out and out != "-" else None
     inputs = [Path(name).expanduser().resolve() for name in (checkpoint, data)]
-    if path and path.is_file() and (path.suffix in (".ckpt", ".npz", ".npy") or path.resolve() in inputs):
+    if path and path.is_file() and (path.suffix in (".ckpt", ".npz", *SUFFIXES) or path.resolve() in inputs):
         raise FileExistsError(f"--out would replace {out!r} with the predictions; choose another name")
     if path and path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz"):
         raise ValueError(f"predictions are written as CSV, so --out should not end in {path.suffix}; use .csv")
@@ -40,15 +40,16 @@ def run(checkpoint: str, data: str, reading: Reading, out: str | None, proba: bo
 
 
 def _chunks(predictor: Any, data: str, reading: Reading, proba: bool, keep: list[str]) -> Iterator[Columns]:
-    if type(predictor) is not Predictor:
+    if hasattr(predictor, "chunks"):
         for table, outputs in predictor.chunks(data, reading):
             columns = [*(table.as_written(name) for name in keep), *_answers(predictor, outputs, proba)]
             yield [(name, table.aligned(values)) for name, values in columns]
     elif keep:
         raise ValueError("--keep copies a table's columns, but this model was not trained on a table")
     else:
-        x = sources.read(data, test=True, data_dir=reading.data_dir, labelled=False).x
-        yield _answers(predictor, predictor.outputs(x), proba)
+        examples = predictor.read(data, reading, labelled=False)
+        files = [("file", np.array(examples.files))] if examples.files else []
+        yield [*files, *_answers(predictor, predictor.outputs(examples.x), proba)]
 
 
 def _answers(predictor: Any, outputs: Tensor, proba: bool) -> Columns:

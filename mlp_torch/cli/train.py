@@ -85,7 +85,13 @@ def _plan(training: Run) -> str:
         )
     data = f"{recipe.data}{f' ({table.details})' if table and table.details else ''}: {len(training.y):,} rows, "
     data += f"{len(split.training[0]):,} for training and {len(split.validation[0]):,} for validation"
-    network = f"{'-'.join(map(str, training.sizes))}, {count_parameters(training.sizes).total:,} parameters"
+    if recipe.is_clouds:
+        _, points, channels = training.examples.x.shape
+        data += f"\nclouds of up to {points:,} points with {channels} channels, whose order is ignored"
+        data += " (else pass --model mlp)" if Path(recipe.data).suffix.lower() == ".npz" else ""
+    model: Any = training.loop.job.model
+    sizes = ("-".join(map(str, widths)) for name, widths in model.arguments.items() if name.endswith("sizes"))
+    network = f"{'PointNet ' * recipe.is_clouds}{', max, '.join(sizes)}, {count_parameters(model).total:,} parameters"
     return lines(
         {
             "data": data + (" (the latest)" if table and table.times is not None else ""),

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from mlp_torch.data.clouds.shapes import shapes
 from mlp_torch.data.examples import Examples
 
 Arrays = tuple[np.ndarray, np.ndarray]
@@ -35,7 +36,7 @@ def _noise(shape: tuple[int, ...], spread: float) -> np.ndarray:
     return np.random.RandomState(0).normal(0, spread, shape)  # the generator whose stream NumPy promises to keep
 
 
-BUILT_IN: dict[str, Callable[[], Arrays]] = {"digits": _digits, "xor": _xor, "spirals": _spirals}
+BUILT_IN: dict[str, Callable[[], Arrays]] = {"digits": _digits, "xor": _xor, "spirals": _spirals, "shapes": shapes}
 
 
 def read_built_in(name: str, test: bool) -> Examples:
@@ -43,4 +44,4 @@ def read_built_in(name: str, test: bool) -> Examples:
     held = np.zeros(len(y), dtype=bool)
     for label in np.unique(y):
         held[np.flatnonzero(y == label)[4::5]] = True
-    return Examples(torch.from_numpy(x[held == test]), y[held == test], image=x.ndim > 2)
+    return Examples(torch.from_numpy(x[held == test]), y[held == test], image=name == "digits", clouds=name == "shapes")

@@ -79,7 +79,8 @@ class Encoder(nn.Module):
         return encoded
 
     def apply_to(self, x: Tensor) -> Tensor:
-        require_memory(4 * len(x) * self.width, f"{len(x):,} rows of {self.width:,} encoded columns")
+        remedy = "leave columns out with --drop, or train on a sample of the rows"
+        require_memory(4 * len(x) * self.width, f"{len(x):,} rows of {self.width:,} encoded columns", remedy)
         return in_blocks(self, x, self.width)
 
     def checked(self, x: Tensor, name: str = "x") -> Tensor:

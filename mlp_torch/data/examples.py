@@ -14,3 +14,5 @@ class Examples:
     y: np.ndarray | None  # None where only predictions are wanted
     image: bool = False  # the columns are pixels, on one scale
     names: list[str] | None = None  # of the classes 0, 1, 2…
+    clouds: bool = False  # x is (clouds, points, channels), padded with NaN
+    files: list[str] | None = None  # that the rows came from, one each

@@ -15,9 +15,6 @@ def memory_size() -> float:
     return min(sizes)
 
 
-def require_memory(size: int, what: str) -> None:
+def require_memory(size: int, what: str, remedy: str) -> None:
     if size > 0.8 * (memory := memory_size()):
-        raise ValueError(
-            f"{what} need {size / 1e9:.3g} GB and this machine has {memory / 1e9:.3g} GB; "
-            "leave columns out with --drop, or train on a sample of the rows"
-        )
+        raise ValueError(f"{what} need {size / 1e9:.3g} GB and this machine has {memory / 1e9:.3g} GB; {remedy}")

@@ -1,38 +1,76 @@
 """Turns the command line's DATA, a name or a path, into examples."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mlp_torch.checks import one_of
 from mlp_torch.data.arrays import read_arrays
 from mlp_torch.data.builtin import BUILT_IN, read_built_in
+from mlp_torch.data.clouds.batch import as_clouds, stacked
+from mlp_torch.data.clouds.files import SUFFIXES, read_cloud
+from mlp_torch.data.clouds.folders import has_test_split, read_folder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.vision import VISION, read_vision
+from mlp_torch.recipe import POINTS
 
 NAMES = (*BUILT_IN, *VISION)
 
 
 def name_of(source: str) -> str | None:
-    """The data set that `source` names, or None if it is the path of a file."""
+    """The data set that `source` names, or None if it is a path."""
     path = Path(source).expanduser()
     try:
         return one_of("DATA", source, NAMES)
     except ValueError as error:
-        if path.is_file():
+        if path.exists():
             return None
-        if path.is_dir():
-            raise ValueError(f"{source!r} is a folder; name the data set and pass the folder as --data-dir") from None
         if path.suffix or path.name != source:
             raise FileNotFoundError(f"there is no file {source!r}; check the path") from None
         raise ValueError(f"there is no file {source!r}, and as a name, {error}") from None
 
 
-def read(source: str, test: bool = False, data_dir: str | None = None, labelled: bool = True) -> Examples:
-    """A file's rows, or a named set's training or test split."""
-    if name := name_of(source):
-        return read_built_in(name, test) if name in BUILT_IN else read_vision(name, test, data_dir)
+def has_test_rows(source: str) -> bool:
+    """Whether the source has a test split of its own."""
+    return bool(name_of(source)) or ((path := Path(source).expanduser()).is_dir() and has_test_split(path))
+
+
+def read(
+    source: str,
+    test: bool = False,
+    data_dir: str | None = None,
+    labelled: bool = True,
+    clouds: bool | None = None,
+    points: int = POINTS,
+) -> Examples:
+    """A file's rows, or the training or test split of a named set or a folder.
+
+    `clouds` says whether to read point clouds, of at most `points` points. None leaves that to the source.
+    """
     path = Path(source).expanduser()
-    if path.suffix.lower() not in (".npz", ".npy"):
+    if name := name_of(source):
+        if name == "shapes" and path.is_dir():
+            raise ValueError(f"{source!r} is both a built-in set and a folder here; for the folder, write ./{source}")
+        found = read_built_in(name, test) if name in BUILT_IN else read_vision(name, test, data_dir)
+        if clouds and not found.clouds:
+            raise ValueError(f"{name} does not hold point clouds, which a PointNet needs; try shapes, or your own")
+        return (
+            replace(found, x=as_clouds(found.x, points))
+            if found.clouds and clouds is not False
+            else replace(found, clouds=False)
+        )
+    if path.suffix.lower() in (".npz", ".npy") and not path.is_dir():
+        return read_arrays(path, labelled, clouds, points)
+    if not path.is_dir() and path.suffix.lower() not in SUFFIXES:
         raise ValueError(
             f"{source!r} is not an .npz file; to train on a table, name the column to predict with --target"
         )
-    return read_arrays(path, labelled)
+    if clouds is False:
+        raise ValueError(
+            f"{source!r} is read as point clouds, which need a PointNet; "
+            "if it holds a data set's files, name the set and pass the folder as --data-dir"
+        )
+    if path.is_dir():
+        return read_folder(path, test, labelled, points)
+    if labelled:
+        raise ValueError(f"{source!r} is one cloud without a label; give a folder with a subfolder for each class")
+    return Examples(stacked([read_cloud(path, points)]), None, clouds=True, files=[path.name])

@@ -27,6 +27,18 @@ def as_tensor(name: str, value: Any) -> Tensor:
     return value.detach()
 
 
+def require_finite_inputs(name: str, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A model's arguments, unless one holds NaN or an infinity. Of (points, mask), the padding may."""
+    points, *rest = inputs
+    if len(rest) != 1 or points.ndim != 3 or rest[0].shape != points.shape[:2] or (rest[0] != rest[0].bool()).any():
+        return tuple(require_finite(name, value) for value in inputs)
+    real = rest[0].bool()
+    if len(empty := (~real.any(1)).nonzero()):
+        raise ValueError(f"cloud {int(empty[0])} of {name} has no real point; the mask must be True on real points")
+    require_finite(name, torch.where(real, points.sum(2), 0))
+    return inputs
+
+
 def require_finite(name: str, value: Tensor) -> Tensor:
     """`value`, unless it holds NaN or an infinity. Where it does not, no array of its size is made."""
     if value.is_floating_point() and not torch.stack(value.aminmax()).isfinite().all():

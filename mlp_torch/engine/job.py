@@ -12,9 +12,9 @@ from mlp_torch import losses
 from mlp_torch.backprop.labels import check_labels
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.data.split import Split, hold_out
-from mlp_torch.data.tensors import as_tensor, require_finite
+from mlp_torch.data.tensors import as_tensor, require_finite, require_finite_inputs
 from mlp_torch.engine.members import Members, trainable_dtype
-from mlp_torch.runtime import evaluating, isolated, resolve_device
+from mlp_torch.runtime import arguments, evaluating, isolated, resolve_device
 from mlp_torch.settings import Settings
 
 
@@ -67,7 +67,7 @@ class Job:
         return rule.formula.link if rule else None
 
     def _rows(self, x: Any, y: Any, prefix: str) -> Rows:
-        inputs = [as_tensor(f"{prefix}x", value) for value in (x if isinstance(x, tuple) else (x,))]
+        inputs = [as_tensor(f"{prefix}x", value) for value in arguments(x)]
         target = as_tensor(f"{prefix}y", y)
         for value in inputs:
             if len(value) != len(target):
@@ -76,16 +76,14 @@ class Job:
                 )
         # Whole numbers are features too, unless the model looks them up or they are a further argument, like a mask.
         looks_up = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.model.modules())
-        features = tuple(
-            self._on_device(f"{prefix}x", value, as_float=place == 0 and not looks_up)
-            for place, value in enumerate(inputs)
-        )
-        target = self._on_device(f"{prefix}y", target, as_float=False)
+        features = tuple(self._on_device(value, place == 0 and not looks_up) for place, value in enumerate(inputs))
+        require_finite_inputs(f"{prefix}x", features)
+        target = require_finite(f"{prefix}y", self._on_device(target, as_float=False))
         return Rows(features, target, torch.arange(len(target), device=self.device))
 
-    def _on_device(self, name: str, value: Tensor, as_float: bool) -> Tensor:
+    def _on_device(self, value: Tensor, as_float: bool) -> Tensor:
         dtype = self.dtype if as_float or value.is_floating_point() else value.dtype
-        return require_finite(name, value.to(self.device, dtype).contiguous())
+        return value.to(self.device, dtype).contiguous()
 
     def _try_model(self, data: Rows, name: str) -> Tensor:
         """The scores of the first few rows."""
@@ -139,9 +137,21 @@ class Job:
         """An epoch as runs of (steps, rows per step): the full batches, then the short one."""
         size = self.settings.batch_size
         full, rest = divmod(len(self.training), size)
-        if rest == 1 and full and any(isinstance(module, nn.BatchNorm1d) for module in self.model.modules()):
+        norms = any(isinstance(module, nn.BatchNorm1d) for module in self.model.modules())
+        if norms and min(size, len(self.training)) == 1 and self._needs_two_rows():
+            raise ValueError("batch norm needs at least two rows in a batch; raise batch_size, or use layer norm")
+        if rest == 1 and full and norms:
             full, rest = full - 1, size + 1  # one row has no variance, so it joins the batch before it
         return [(steps, rows) for steps, rows in ((full, size), (1, rest)) if steps and rows]
+
+    def _needs_two_rows(self) -> bool:
+        """Unless its batch norms take their statistics along a further axis."""
+        try:
+            with torch.no_grad(), isolated(self.device):
+                copy.deepcopy(self.members.networks[0])(*self.training.take(self.training.index[0, :1])[0])
+        except ValueError:
+            return True
+        return False
 
 
 def _usual_loss(scores: Tensor, y: Tensor) -> nn.Module:

@@ -10,11 +10,12 @@ from torch import Tensor
 from mlp_torch.backprop import tape
 from mlp_torch.backprop.layers import bias_gradient, input_gradient, weight_gradient
 from mlp_torch.backprop.registry import Layer, layers_of
+from mlp_torch.backprop.shortcuts import shortened
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.optimizers import flat_update
-from mlp_torch.engine.products import Call, bind_product
 from mlp_torch.engine.stack import ChunkLoss, Stack
 from mlp_torch.engine.step import Chunk
+from mlp_torch.products import Call, bind_product
 
 ONE_THREAD_FLOPS = 4e6  # below this, waking a second thread costs a step more than it saves
 
@@ -96,7 +97,7 @@ class TapeStep:
         self.job, self.loss = job, loss
         members = job.members
         self.grads = torch.zeros_like(members.values)
-        self.layers = [layers_of(network) for network in members.networks]
+        self.layers = [shortened(layers_of(network)) for network in members.networks]
         self.places = [
             {parameter: members.view(grads, name) for name, parameter in members.parameters(member).items()}
             for member, grads in enumerate(self.grads)

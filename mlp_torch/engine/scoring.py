@@ -5,10 +5,9 @@ from torch import Tensor, nn
 
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.engine.job import Rows
+from mlp_torch.runtime import rows_at_once
 from mlp_torch.softmax import softmax
 from mlp_torch.targets import Targets
-
-ROWS_AT_ONCE = 1024
 
 
 class Scorer:
@@ -27,7 +26,8 @@ class Scorer:
         self.names = ["val_score", "val_loss", *(["val_accuracy"] if self.rule else [])]
 
     def __call__(self, network: nn.Module, rows: Rows) -> Tensor:
-        parts = (self._sums(network, *rows.take(part)) for part in rows.index.split(ROWS_AT_ONCE))
+        size = rows_at_once(rows.x[0].shape, rows.index.device)
+        parts = (self._sums(network, *rows.take(part)) for part in rows.index.split(size))
         sums = next(parts)
         for part in parts:
             sums = [total + more for total, more in zip(sums, part, strict=True)]

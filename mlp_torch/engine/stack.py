@@ -50,7 +50,7 @@ class NotAStackError(Exception):
 
 def as_stack(job: Job, layers: list[Layer], loss: Layer) -> Stack:
     """Describe the first member's network, whose layers these are."""
-    for name, module, rule in (*layers, loss):
+    for name, module, rule, _ in (*layers, loss):
         if rule is not LAYER_RULES.get(type(module), LOSS_RULES.get(type(module))):
             raise NotAStackError(f"{name!r} ({type(module).__name__}) has a rule of its own")
     x, layers = job.training.x[0], list(layers)
@@ -66,7 +66,7 @@ def as_stack(job: Job, layers: list[Layer], loss: Layer) -> Stack:
         del layers[-1]
     unused = {parameter: name for name, parameter in job.members.parameters(0).items()}
     dense: list[Dense] = []
-    for name, module, layer_rule in layers:
+    for name, module, layer_rule, _ in layers:
         if isinstance(module, nn.Linear):
             if any(parameter not in unused for parameter in module.parameters()):
                 raise NotAStackError(f"{name!r} has a frozen or tied parameter")

@@ -27,6 +27,7 @@ class Call:
     place: str  # where it is used; a module that is used twice has two places and one name
     module: nn.Module
     rule: Rule
+    extras: bool  # whether it is given the model's further arguments
     seed: int
     device: torch.device
     args: tuple[Any, ...] = ()
@@ -87,17 +88,17 @@ def chain_of(
     wide = all(p.dtype == torch.float64 for p in (*model.parameters(), *x) if p.is_floating_point())
     chain = [Call(*layer, seed, y.device, wide=wide) for layer in layers]
     for call in chain[:-1]:
-        call.args = x
+        call.args = x if call.extras else x[:1]
         call.adopt_the_rules_mask()
         try:
-            x = (call.real(x),)
+            x = (call.real(call.args), *x[1:])
         except (RuntimeError, IndexError, TypeError) as error:
             where = f"layer {call.place!r}" if call.place else "the model"
             shapes = ", ".join(str(tuple(value.shape)) for value in call.args if isinstance(value, Tensor))
             raise ValueError(
                 f"{where} ({type(call.module).__name__}) cannot take an input of {shapes}: {error}"
             ) from error
-    chain[-1].args = (*x, y)
+    chain[-1].args = (x[0], y)
     return chain
 
 

@@ -12,22 +12,26 @@ from matplotlib.figure import Figure
 
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.checkpoint import replacing
+from mlp_torch.cloud_predictor import CloudPredictor
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.targets import Classes
 from mlp_torch.explain import plots
 from mlp_torch.predictor import Predictor
+from mlp_torch.recipe import Reading
 
 FORMATS = ("png", "svg", "pdf")
 
 
 @contextmanager
-def picture(path: str | os.PathLike[str], rows: int = 1, columns: int = 1, size: float = 5.5) -> Iterator[list[Any]]:
+def picture(
+    path: str | os.PathLike[str], rows: int = 1, columns: int = 1, size: float = 5.5, **kind_of_axes: Any
+) -> Iterator[list[Any]]:
     """Axes to draw on, saved to `path` afterwards."""
     kind = Path(path).suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise ValueError(f"a plot is saved as .png, .svg or .pdf, got {str(path)!r}")
     figure = Figure((size * columns, 0.85 * size * rows), layout="constrained")
-    yield list(figure.subplots(rows, columns, squeeze=False).flat)
+    yield list(figure.subplots(rows, columns, squeeze=False, subplot_kw=kind_of_axes).flat)
     with warnings.catch_warnings(), replacing(path, "wb") as file:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # one for each character of a label that the font lacks
         figure.savefig(file, format=kind, dpi=130)
@@ -39,6 +43,21 @@ def activations(path: str | os.PathLike[str]) -> None:
             plots.activation(name, ax)
         for ax in axes[len(ACTIVATIONS) :]:
             ax.remove()
+
+
+def cloud(path: str | os.PathLike[str], predictor: Predictor, source: str, reading: Reading, row: int) -> None:
+    """One of the source's clouds, with its critical points and the predictor's answer."""
+    if not isinstance(predictor, CloudPredictor):
+        raise ValueError("only a PointNet has critical points; train one on point clouds, such as shapes")
+    examples = predictor.read(source, reading, labelled=False)
+    if not 0 <= row < len(examples.x):
+        raise ValueError(f"--row must be from 0 to {len(examples.x) - 1}, as the data has that many clouds, got {row}")
+    x, names = examples.x[row : row + 1], getattr(predictor.targets, "names", None)
+    answer = predictor.predict(x)[0]
+    with picture(path, size=6.5, projection="3d") as (ax,):
+        plots.cloud(*predictor.critical_points(x)[0], ax)
+        name = examples.files[row] if examples.files else f"Cloud {row}"
+        ax.set_title(f"{name}: predicted {names[answer] if names else answer}", parse_math=False)
 
 
 def answers(predictor: Predictor, examples: Examples, ax: Any) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mlp_torch.explain import svg
@@ -47,7 +48,17 @@ def numbers(tensor: Any) -> list[str]:
     values = tensor.detach().cpu().double() + 0.0  # which turns −0 into 0
     table = values.reshape(-1, values.shape[-1] if values.ndim else 1)
     if len(table) > MOST_ROWS or table.shape[1] > MOST_COLUMNS:
-        return [f"mean {values.mean():.3g}, std {values.std():.3g}", f"from {values.min():.3g} to {values.max():.3g}"]
+        if tensor.dtype == torch.bool:
+            return [f"{int(values.sum()):,} of {values.numel():,} true"]
+        known = values[~values.isnan()]
+        gaps = [f"{values.numel() - len(known):,} are NaN"] if len(known) < values.numel() else []
+        if not len(known):
+            return gaps
+        return [
+            f"mean {known.mean():.3g}, std {known.std():.3g}",
+            f"from {known.min():.3g} to {known.max():.3g}",
+            *gaps,
+        ]
     cells = [[f"{v:.3g}" if tensor.is_floating_point() else f"{v:.0f}" for v in row] for row in table.tolist()]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]

@@ -44,7 +44,7 @@ def losses(ax: Axes | None = None) -> Axes:
 def activation(name: str, ax: Axes | None = None) -> Axes:
     """An activation with its hand-derived derivative."""
     kind = ACTIVATIONS[name := one_of("activation", name, ACTIVATIONS)]
-    _, option = activation_of(kind.layer(**kind.variant))
+    _, option = activation_of(kind.module())
     ax, z = _axis(ax), torch.linspace(-3, 3, 1201, dtype=torch.float64)
     ax.plot(z, kind.value(z, *option), label="a", color=COLOURS[0])
     ax.plot(z, kind.backward(z, torch.ones_like(z), *option), label="∂a/∂z", color=COLOURS[1], linestyle="--")
@@ -153,12 +153,33 @@ def predictions(y: Any, predicted: Any, ax: Axes | None = None) -> Axes:
     return _finished(ax)
 
 
-def _axis(ax: Axes | None) -> Axes:
+def cloud(points: Any, critical: Any, ax: Any = None) -> Axes:
+    """One cloud, (points, channels), with those marked in `critical` picked out. The axis must be a 3D one."""
+    place, marked = as_tensor("points", points).cpu().double().numpy(), _labels(critical).astype(bool)
+    if place.ndim != 2:
+        raise ValueError(f"points must be one cloud, of shape (points, channels), got {place.shape}; pass points[0]")
+    _require_as_many(place, marked)
+    place = np.pad(place[:, :3], ((0, 0), (0, max(0, 3 - place.shape[1]))))
+    ax, others = _axis(ax, projection="3d"), ~marked & np.isfinite(place).all(1)
+    ax.scatter(*place[others].T, s=6, color=COLOURS[0], alpha=0.45, linewidths=0, label=f"{others.sum():,} others")
+    ax.scatter(*place[marked].T, s=20, color=COLOURS[1], depthshade=False, label=f"{marked.sum():,} critical points")
+    ax.set(xlabel="x", ylabel="y", zlabel="z", title="Critical points")
+    low, high = place[others | marked].min(0), place[others | marked].max(0)
+    reach = (high - low).max() / 2 or 1.0  # the same along each axis, so that the shape is not stretched
+    for axis, middle in zip("xyz", (low + high) / 2, strict=True):
+        ax.set(**{f"{axis}lim": (middle - reach, middle + reach)})
+    ax.set_box_aspect((1, 1, 1), zoom=0.88)
+    ax.locator_params(nbins=4)
+    ax.legend(loc="upper left")
+    return ax
+
+
+def _axis(ax: Axes | None, **kind: Any) -> Any:
     if ax is not None:
         return ax
     from matplotlib import pyplot  # only here, as it picks a window system
 
-    return pyplot.subplots(layout="constrained")[1]
+    return pyplot.subplots(layout="constrained", subplot_kw=kind)[1]
 
 
 def _finished(ax: Axes) -> Axes:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from mlp_torch.backprop.layers import LinearRule, StockRule
+from mlp_torch.backprop.layers import LinearRule
 from mlp_torch.backprop.loss_rules import LossRule
+from mlp_torch.backprop.rule import StockRule
 from mlp_torch.backprop.tape import Node, Tape
 from mlp_torch.losses import CrossEntropyLoss
+from mlp_torch.masked import Masked
 from mlp_torch.softmax import softmax
 
 SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
@@ -74,11 +76,17 @@ class _Namer:
 
 
 def _plain(node: Node, namer: _Namer, letter: str = "h") -> Stage:
-    texts = node.rule.text(node.module)
-    symbol, forward, backward = (
-        namer.rewrite(texts) if isinstance(node.rule, StockRule) else (namer.fresh(letter), *texts)
-    )
-    operands = [Operand(name, value, node.grads.get(name), key=name) for name, value in node.weights.items()]
+    texts: tuple[str, ...] = node.rule.text(node.module)
+    ours = isinstance(node.rule, StockRule)
+    named = {key: getattr(node.rule, "parameter_text", {}).get(key, (key, "")) for key in node.weights}
+    texts += tuple(formula for _, formula in named.values())
+    symbol, forward, backward, *formulas = namer.rewrite(texts) if ours else (namer.fresh(letter), *texts)
+    operands = [
+        Operand(named[key][0], value, node.grads.get(key), formula, key)
+        for (key, value), formula in zip(node.weights.items(), formulas, strict=True)
+    ]
+    if isinstance(node.module, Masked):
+        operands += [Operand("mask", mask) for mask in node.inputs[1:]]
     return Stage(
         node.name, type(node.module).__name__, forward, symbol, node.output, node.grad_output, backward, operands
     )

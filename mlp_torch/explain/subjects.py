@@ -171,11 +171,11 @@ class WholeSubject(Subject):
 
     def _through(self, point: Point, step: Callable[[Call, tuple[Any, ...]], Any]) -> Tensor:
         self.load(point)
-        args = (point.get(INPUT, self.x[0]), *self.x[1:])
+        x = point.get(INPUT, self.x[0])
         for call in self.chain[:-1]:
-            output, shift = step(call, args), point.get(output_key(call))
-            args = (output if shift is None else output + shift,)
-        return step(self.chain[-1], (args[0], self.y))
+            output, shift = step(call, (x, *call.args[1:])), point.get(output_key(call))
+            x = output if shift is None else output + shift
+        return step(self.chain[-1], (x, self.y))
 
 
 def output_key(call: Call) -> str:

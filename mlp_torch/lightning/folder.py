@@ -65,7 +65,7 @@ class RunFolder:
                     f"{str(self.path)!r} was trained on other data than {recipe.data!r}; use another --out"
                 )
         for name, now in asdict(recipe).items():
-            if name not in PLACES and before.get(name) != now:
+            if name not in PLACES and before.get(name, now) != now:
                 raise ValueError(
                     f"{str(self.path)!r} was started with {name} {before.get(name)}, not {now}; "
                     f"pass --config {self.config} to resume it, or use another --out"

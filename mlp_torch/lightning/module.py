@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import torch
@@ -19,6 +19,7 @@ from mlp_torch.engine.loop import DivergedError
 from mlp_torch.engine.optimizers import stock_optimizer
 from mlp_torch.engine.schedule import rate_factor
 from mlp_torch.engine.scoring import mistakes
+from mlp_torch.runtime import arguments, evaluating
 from mlp_torch.settings import SCHEDULES, Settings
 
 UNSAVED = "custom"  # stands in a checkpoint for an argument that is code
@@ -91,15 +92,19 @@ class MLPModule(LightningModule):
                 f"{str(checkpoint_path)!r} was not saved by a Trainer; open a run's model.ckpt with mlp_torch.load"
             ) from error
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.model(*inputs)
+    def forward(self, *inputs: Tensor | None, **named: Tensor | None) -> Tensor:
+        return self.model(*inputs, **named)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         x, y = _parts(batch)
-        if self.gradients == "manual":
-            scores = through_rules(layers_of(self.model), x, list(self.model.parameters()))
-        else:
-            scores = self.model(*x)
+        with ExitStack() as stack:
+            for layer in self.model.modules() if len(y) == 1 else ():  # one row has no variance of its own
+                if isinstance(layer, nn.BatchNorm1d):
+                    stack.enter_context(evaluating(layer))
+            if self.gradients == "manual":
+                scores = through_rules(layers_of(self.model), x, list(self.model.parameters()))
+            else:
+                scores = self.model(*x)
         if self._manual_loss and not y.requires_grad:
             loss = through_rules(layers_of(self.loss, name="loss"), (scores, y), list(self.loss.parameters()))
         else:
@@ -191,4 +196,4 @@ def _parts(batch: Any) -> tuple[tuple[Tensor, ...], Tensor]:
 
 
 def _arguments(x: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
-    return (x,) if isinstance(x, Tensor) else tuple(x)
+    return (x,) if isinstance(x, Tensor) else arguments(tuple(x))

@@ -32,6 +32,7 @@ class Run(Training, Callback):
         if folder and not resuming:
             folder.require_unused()
         Training.__init__(self, recipe)
+        recipe = self.recipe  # with the defaults that its data decided
         self.fingerprint = _fingerprint(self.examples)
         self.folder = folder or new_folder(recipe)
         if folder and not resuming:

@@ -8,7 +8,9 @@ from torch import nn
 
 from mlp_torch import losses
 from mlp_torch.calibration import calibrate
+from mlp_torch.cloud_predictor import CloudPredictor
 from mlp_torch.data import sources
+from mlp_torch.data.clouds.scaling import CloudScaler
 from mlp_torch.data.encoder import Encoder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.scaling import Scaler
@@ -16,10 +18,11 @@ from mlp_torch.data.split import Split, hold_out, hold_out_latest
 from mlp_torch.data.targets import Classes, Numbers, class_indices, columns_of, guess_task
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.loop import Loop
-from mlp_torch.ensemble import Ensemble
+from mlp_torch.ensemble import networks_of
 from mlp_torch.mlp import MLP
+from mlp_torch.pointnet import PointNet
 from mlp_torch.predictor import Predictor
-from mlp_torch.recipe import CLASSIFIER_DROPOUT, TABLE_SMOOTHING, Recipe
+from mlp_torch.recipe import CLASSIFIER_DROPOUT, POINTS, TABLE_SMOOTHING, Recipe
 from mlp_torch.runtime import isolated, reseed, resolve_device
 
 if TYPE_CHECKING:
@@ -44,7 +47,7 @@ class Training:
     def predictor(self, member: int | None = None) -> Predictor:
         """With the best weights so far, of the whole or of one member."""
         model = self.loop.trained(self.loop.job.model)
-        networks = list(model.members) if isinstance(model, Ensemble) else [model]
+        networks = networks_of(model)
         if self.smoothing:
             for n in range(len(networks)) if member is None else [member]:
                 rows = self.loop.job.validation[n]
@@ -58,7 +61,7 @@ class Training:
         if len(folds[0]) and all(torch.equal(fold, folds[0]) for fold in folds):
             scores["validation"] = predictor.evaluate(x[folds[0]], self.y[folds[0].numpy()])
         elif len(folds[0]):
-            members = zip(map(self._with, predictor.model.members), folds, strict=True)  # type: ignore[arg-type]
+            members = zip(map(self._with, networks_of(predictor.model)), folds, strict=True)
             outputs = torch.cat([member.outputs(x[fold]) for member, fold in members])
             _, once = np.unique(rows := torch.cat(folds).numpy(), return_index=True)
             scores[OUT_OF_FOLD] = predictor.score(outputs[once], self.y[rows[once]])
@@ -88,7 +91,9 @@ class Training:
             self.examples, self.y = table.examples, columns_of(np.asarray(table.examples.y))
             task, guess = "classification" if table.schema.target.labels else "regression", table.guess
         else:
-            self.examples = sources.read(source, data_dir=recipe.data_dir)
+            clouds = recipe.is_clouds if recipe.model else None
+            self.examples = sources.read(source, False, recipe.data_dir, True, clouds, recipe.points or POINTS)
+            self.recipe = recipe.for_clouds() if self.examples.clouds else recipe
             self.y = columns_of(np.asarray(self.examples.y))
             task, guess = (asked, "") if asked else guess_task(self.y)
         if task == "regression" and self.y.dtype.kind == "U":
@@ -118,22 +123,22 @@ class Training:
         self.targets = (
             Classes.fit(self.y, rows, binary, self.examples.names) if self.classify else Numbers.of(self.y, rows)
         )
-        self.scaler: Scaler | Encoder
+        self.scaler: Scaler | Encoder | CloudScaler
         if self.table:
             self.table.pool_rare_levels(rows.numpy())
             self.scaler = Encoder.fit(
                 x, rows, [c.kind == "category" for c in self.table.schema.columns for _ in range(c.width)]
             )
+        elif recipe.is_clouds:
+            self.scaler = CloudScaler.fit(x, rows, recipe.points)
         else:
             self.scaler = Scaler.fit(x, rows, together=self.examples.image)
 
     def _job(self) -> Job:
         recipe, y = self.recipe, self.targets.encode(self.y)
-        self.sizes = [self.scaler.width, *recipe.hidden, self.targets.outputs]
-        dropout = (CLASSIFIER_DROPOUT if self.classify else 0.0) if recipe.dropout is None else recipe.dropout
         with isolated(cpu := torch.device("cpu")):
             reseed(cpu, recipe.seed, "member", 0)
-            model = MLP(self.sizes, recipe.activation, dropout)
+            model = self._network()
         loss: nn.Module | str = self.loss
         self.smoothing = 0.0
         if self.loss == "cross_entropy":
@@ -146,17 +151,33 @@ class Training:
             )
         return Job(model, self.scaler.apply_to(self.examples.x), y, loss, self.split, recipe)
 
+    def _network(self) -> nn.Module:
+        recipe, inputs, head = self.recipe, self.scaler.width, [*self.recipe.hidden, self.targets.outputs]
+        dropout = (CLASSIFIER_DROPOUT if self.classify else 0.0) if recipe.dropout is None else recipe.dropout
+        options: dict[str, Any] = {
+            "activation": recipe.activation,
+            "dropout": dropout,
+            "norm": None if recipe.norm == "none" else recipe.norm,
+        }
+        if not isinstance(self.scaler, CloudScaler):
+            return MLP([inputs, *head], **options)
+        options |= {"rotate": recipe.rotate, "jitter": recipe.jitter, "normals": self.scaler.normals}
+        return PointNet([inputs, *recipe.point_hidden], [recipe.point_hidden[-1], *head], **options)
+
     def _with(self, model: nn.Module) -> Predictor:
         if self.table and isinstance(self.scaler, Encoder):
             from mlp_torch.table_predictor import TablePredictor
 
             return TablePredictor(self.scaler, model, self.targets, self.loss, self.table.schema).eval()
-        return Predictor(self.scaler, model, self.targets, self.loss).eval()
+        return (CloudPredictor if self.recipe.is_clouds else Predictor)(
+            self.scaler, model, self.targets, self.loss
+        ).eval()
 
     def _test_examples(self, source: Any) -> Examples | None:
         """Read and checked now, so that a fault in them does not surface only after training."""
         recipe = self.recipe
-        source = source if source is not None else recipe.test or (None if self.table else sources.name_of(recipe.data))
+        if source is None:
+            source = recipe.test or (recipe.data if not self.table and sources.has_test_rows(recipe.data) else None)
         if source is None:
             return None
         test = self._with(self.loop.job.model).read(source, recipe)

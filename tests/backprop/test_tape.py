@@ -9,26 +9,15 @@ from mlp_torch import MLP, Rule, backpropagate, losses, register_rule
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.backprop import NoRuleError, registry
 from mlp_torch.backprop.layers import LAYER_RULES
-from tests.helpers import every_loss, random_case, random_layers, target_for
-
-
-def assert_matches_autograd(model, loss, x, y, device="cpu", **options):
-    model, loss = model.to(device, torch.float64), loss.to(device, torch.float64)
-    x, y = x.to(device, torch.float64), y.to(device, torch.float64 if y.is_floating_point() else None)
-    torch.manual_seed(1)  # the same dropout masks for both
-    tape = backpropagate(model, loss, x, y, **options)
-    assert all(parameter.grad is None for parameter in model.parameters())
-    torch.manual_seed(1)
-    value = loss(model(x.requires_grad_().clone()), y)
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    grad_x, *grads = torch.autograd.grad(value, [x, *trained.values()])
-    expected = (value, grad_x, dict(zip(trained, grads, strict=True)))
-    torch.testing.assert_close((tape.loss, tape.grad_input, tape.grads), expected, rtol=0, atol=1e-10)
+from mlp_torch.backprop.norms import NORM_RULES
+from tests.helpers import assert_matches_autograd, every_loss, random_case, random_layers, random_pointnet, target_for
 
 
 def test_the_random_architectures_use_every_rule():
     chance = random.Random(0)
-    assert {type(layer) for _ in range(200) for layer in random_layers(chance, 2)} | {nn.Linear} >= set(LAYER_RULES)
+    used = [layer for _ in range(200) for layer in random_layers(chance, 2)]
+    used += [layer for seed in range(60) for layer in random_pointnet(seed).modules()]
+    assert set(map(type, used)) >= set(LAYER_RULES)
 
 
 @every_loss
@@ -104,7 +93,7 @@ def test_every_rule_has_both_formulas_as_text():
     tape = backpropagate(MLP([3, 4, 2], "silu"), losses.HingeLoss(), torch.randn(2, 3), torch.tensor([0, 1]))
     assert tape.nodes[1].rule.text(tape.nodes[1].module)[0] == "a = z·σ(z)"
     for kind, rule in registry.RULES.items():
-        assert all(rule.text(kind(2, 2) if kind is nn.Linear else kind()))
+        assert all(rule.text(kind(2, 2) if kind is nn.Linear else kind(2) if kind in NORM_RULES else kind()))
 
 
 class Cube(nn.Module):

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from mlp_torch import MLP, losses
+from mlp_torch import MLP, losses, products
 from mlp_torch.activations import ACTIVATIONS
-from mlp_torch.engine import products
 from mlp_torch.engine.manual import StackStep, TapeStep
 from tests.helpers import (
     ENGINES,

@@ -8,9 +8,11 @@ from torch import nn
 
 from mlp_torch import MLP, Rule, check_gradients, losses
 from mlp_torch.activations import ACTIVATIONS
+from mlp_torch.augment import Augment
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.backprop.registry import RULES
-from tests.helpers import loss_id, random_case, target_for
+from mlp_torch.masked import Masked, MaskedBatchNorm, MaskedMaxPool, MaskedSequential, ZeroPadding
+from tests.helpers import loss_id, padded_clouds, random_case, random_pointnet, target_for
 
 ROWS = WIDTH = 4  # square, so that a transposed gradient has the right shape
 
@@ -55,11 +57,21 @@ class Mutant(Rule):
         return self.spoil(right, grad) if part == self.part and hasattr(layer, "planted") else right(grad)
 
 
+NORMS = {
+    "LayerNorm": lambda: nn.LayerNorm(WIDTH),
+    "BatchNorm1d": lambda: nn.BatchNorm1d(WIDTH),
+    "BatchNorm1d in evaluation": lambda: nn.BatchNorm1d(WIDTH).eval(),
+    "MaskedBatchNorm": lambda: MaskedBatchNorm(WIDTH),
+}
 SITES = {
     **{f"Linear {part}": (lambda: nn.Linear(WIDTH, WIDTH), part) for part in ("input", "weight", "bias")},
-    **{name: (lambda a=a: a.layer(**a.variant), "input") for name, a in ACTIVATIONS.items()},
+    **{name: (lambda a=a: a.module(), "input") for name, a in ACTIVATIONS.items()},
     **{k.__name__: (lambda k=k: k(1), "input") for k in (nn.Softmax, nn.LogSoftmax, nn.Flatten)},
     "Dropout": (lambda: nn.Dropout(0.3), "input"),
+    **{f"{name} {part}": (make, part) for name, make in NORMS.items() for part in ("input", "weight", "bias")},
+    "ZeroPadding": (ZeroPadding, "input"),
+    "MaskedMaxPool": (MaskedMaxPool, "input"),
+    "Augment": (lambda: Augment("all", 0.1), "input"),
     **{loss_id(kind): (kind, "input") for kind in LOSS_RULES},
 }
 
@@ -74,10 +86,12 @@ def test_every_mistake_in_every_rule(site, device):
     planted = make()
     planted.planted, is_loss = True, type(planted) in LOSS_RULES
     loss = planted if is_loss else losses.MSELoss()
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh() if is_loss else planted, nn.Linear(WIDTH, WIDTH)).to(
-        device
-    )
+    layers = [nn.Linear(WIDTH, WIDTH), nn.Tanh() if is_loss else planted, nn.Linear(WIDTH, WIDTH)]
     x, y = torch.randn(ROWS, WIDTH), target_for(type(loss), (ROWS,), WIDTH)
+    if on_clouds := isinstance(planted, Masked | Augment):
+        x = (torch.randn(ROWS, WIDTH, WIDTH), ~torch.eye(WIDTH, dtype=torch.bool))
+        layers += [] if isinstance(planted, MaskedMaxPool) else [MaskedMaxPool()]
+    model = (MaskedSequential if on_clouds else nn.Sequential)(*layers).to(device)
     for name, (spoil, words) in MISTAKES.items():
         report = check_gradients(model, loss, x, y, rules={type(planted): Mutant(RULES[type(planted)], part, spoil)})
         assert (report.ok, report.failures) == (False, ["loss" if is_loss else "1"]), name
@@ -98,3 +112,13 @@ def test_no_false_alarm_in_500_correct_networks():
         assert report.ok, f"seed {seed}\n{report}"
         seen |= {row.status for row in report.rows}
     assert seen == {"pass", "corner", "zero"}
+
+
+def test_no_false_alarm_in_60_pointnets():
+    """The padding is NaN, and in every third the points are repeated, so that every max is a tie."""
+    for seed in range(60):
+        model = random_pointnet(seed)
+        x = padded_clouds(channels=model.arguments["point_sizes"][0])
+        x = tuple(torch.cat([part, part], 1) for part in x) if seed % 3 == 0 else x
+        report = check_gradients(model, "cross_entropy", x, torch.arange(5) % 3, seed=seed)
+        assert report.ok, f"seed {seed}\n{report}"

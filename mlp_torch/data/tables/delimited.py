@@ -12,16 +12,15 @@ from typing import IO, Any, cast
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from charset_normalizer import from_bytes
 from pyarrow import csv as arrow_csv
 
+from mlp_torch.data.encodings import encoding_of
 from mlp_torch.data.tables.names import unique_names
 from mlp_torch.data.tables.table import HEADER_ROWS, Table, Wanted, require_narrow, usual_width
 from mlp_torch.recipe import Reading
 
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # commas last: they may be decimal ones
 BLOCK = 2**23  # bytes per chunk
-GUESSED = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
 def read_delimited(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Table]:
@@ -48,8 +47,7 @@ def _guess_encoding(path: Path) -> str:
         stretches = iter(lambda: file.read(2**20) + file.readline(), b"")
         sample = next((stretch for stretch in stretches if not stretch.isascii()), b"")
     whole = sample + b"\0" * (b"\0" in sample and len(sample) % 2)  # a line of UTF-16 ends one byte later
-    guess = from_bytes(whole, cp_isolation=GUESSED, threshold=1e9, preemptive_behaviour=False).best()
-    return guess.encoding if guess else "utf_8"
+    return encoding_of(whole)
 
 
 def _layout(path: Path, encoding: str, wanted: Wanted, no_header: bool) -> tuple[str, list[str], int]:

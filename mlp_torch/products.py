@@ -1,4 +1,4 @@
-"""Matrix products bound to fixed buffers, each through the library that is fastest for it."""
+"""Matrix products without autograd, each through the library that is fastest for it."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x·weightᵀ + bias: (..., k) and (m, k) -> (..., m)."""
+    rows = x.reshape(1, -1, x.shape[-1])
+    if x.dtype == weight.dtype and _suits_onednn(rows, weight.mT[None]) and not torch.is_autocast_enabled("cpu"):
+        return _onednn_linear(rows[0], weight, bias).view(*x.shape[:-1], -1)
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 def bind_product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> list[Call]:
@@ -22,7 +30,11 @@ def bind_product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) 
 
 
 def _onednn(a: Tensor, b_transposed: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    out.copy_(torch.ops.mkldnn._linear_pointwise.default(a, b_transposed, bias, "none", [], ""))
+    out.copy_(_onednn_linear(a, b_transposed, bias))
+
+
+def _onednn_linear(a: Tensor, b_transposed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(a, b_transposed, bias, "none", [], "")
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

@@ -1,0 +1,44 @@
+"""Faster rules that training puts in the place of the plain ones. Tests hold each to the rules that it stands for.
+
+`backpropagate`, checks and drawings never use them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlp_torch.activations import activation_of
+from mlp_torch.backprop.layers import ActivationRule, LinearRule
+from mlp_torch.backprop.points import MaxPoolRule
+from mlp_torch.backprop.registry import Layer
+from mlp_torch.backprop.rule import StockRule
+from mlp_torch.backprop.sparse import LinearPoolRule
+
+
+class SlopeRule(StockRule):
+    """An activation that keeps its slope ∂a/∂z, after which its backward pass is one multiplication."""
+
+    def forward(self, layer: nn.Module, z: Tensor) -> tuple[Tensor, Any]:
+        activation, option = activation_of(layer)
+        a, slope = z.clone(), torch.empty_like(z)
+        activation.in_place(a, slope, *option)
+        return a, slope
+
+    def backward(self, layer: nn.Module, slope: Tensor, grad_a: Tensor) -> Tensor:
+        return grad_a * slope
+
+
+SLOPE, LINEAR_POOL = SlopeRule(), LinearPoolRule()
+
+
+def shortened(layers: Sequence[Layer]) -> list[Layer]:
+    """The same pass by the fastest rules. A rule of the user's own always stays."""
+    found: list[Layer] = []
+    for layer in layers:
+        found.append(layer._replace(rule=SLOPE) if type(layer.rule) is ActivationRule else layer)
+        if [type(each.rule) for each in found[-3:]] == [LinearRule, SlopeRule, MaxPoolRule]:
+            together = nn.Sequential(*(each.module for each in found[-3:]))
+            found[-3:] = [layer._replace(module=together, rule=LINEAR_POOL)]
+    return found

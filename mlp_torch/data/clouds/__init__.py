@@ -1,0 +1,1 @@
+"""Point clouds. A batch of them is one tensor, (clouds, points, channels), in which the padding is NaN."""

@@ -1,0 +1,99 @@
+"""One cloud from one file: text, NumPy, or a mesh or cloud that trimesh reads."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlp_torch.data.clouds.batch import cleaned
+from mlp_torch.data.encodings import encoding_of
+
+MESHES = (".off", ".ply", ".obj", ".stl")
+SUFFIXES = (".xyz", ".npy", *MESHES)
+
+
+def read_cloud(path: Path, most: int) -> np.ndarray:
+    """(points, channels), of at most `most` points. A mesh gives that many, spread evenly over its surface."""
+    suffix = path.suffix.lower()
+    try:
+        if not path.stat().st_size:
+            raise ValueError("it is empty; leave it out")
+        cloud = cleaned(
+            _sampled(path, most) if suffix in MESHES else _text(path) if suffix == ".xyz" else _array(path), most
+        )
+        if cloud.shape[1] > max(cloud.shape[0], 16) or cloud.shape[1] < 2:
+            raise ValueError(
+                f"it must have a row for each point, such as x y z, but it is {cloud.shape[0]}×{cloud.shape[1]}"
+            )
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    return cloud
+
+
+def _array(path: Path) -> np.ndarray:
+    with open(path, "rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except Exception as error:  # a damaged file can fail anywhere in the reader
+            raise ValueError("it is damaged or is not an array of numbers; save it with np.save") from error
+
+
+def _text(path: Path) -> np.ndarray:
+    """A point on each line. Comments, and a header or a count above the first point, are passed over."""
+    content = path.read_bytes()
+    text = content.decode(encoding_of(content)).removeprefix("\ufeff")
+    lines = [
+        (n, line.partition("#")[0].replace('"', "").strip(" \t,;\x1a")) for n, line in enumerate(text.splitlines(), 1)
+    ]
+    lines = [(n, line) for n, line in lines if line and not line.startswith("//")]
+    # Commas separate the numbers, unless something else does: then they are decimal ones.
+    decimal = any(re.search(r";|\d\s+[-+\d]", line) for _, line in lines[2:3] or lines[-1:])
+    rows = [(n, line.replace(",", "." if decimal else " ").replace(";", " ").split()) for n, line in lines]
+    first = next((place for place, (_, cells) in enumerate(rows) if len(cells) > 1 and _numbers(cells)), None)
+    if first is None:
+        raise ValueError("it has no line of numbers, such as 0.5 1.2 -3; leave it out, or save it as x y z text")
+    try:
+        return np.array([cells for _, cells in rows[first:]], dtype=float)
+    except ValueError:
+        width = len(rows[first][1])
+        line = next(n for n, cells in rows[first:] if len(cells) != width or not _numbers(cells))
+        raise ValueError(f"line {line} is not {width} numbers as line {rows[first][0]} is; mend or delete it") from None
+
+
+def _numbers(cells: list[str]) -> bool:
+    try:
+        np.array(cells, dtype=float)
+    except ValueError:
+        return False
+    return True
+
+
+def _sampled(path: Path, count: int) -> np.ndarray:
+    try:
+        import trimesh
+    except ImportError:
+        raise ValueError("reading it needs trimesh; run pip install 'mlp-torch[meshes]'") from None
+    try:
+        parts: list[Any] = trimesh.load_scene(path, process=False, skip_materials=True).dump()
+        triangles = [np.asarray(part.triangles) for part in parts if len(getattr(part, "faces", ()))]
+        if triangles:
+            return on_triangles(np.concatenate(triangles), count, np.random.RandomState(0))
+        points = np.concatenate([np.asarray(part.vertices) for part in parts] or [np.zeros((0, 3))])
+        colours = np.asarray(getattr(parts[0], "colors", ())) if len(parts) == 1 else np.zeros(0)
+        return np.hstack([points, colours[:, :3]]) if len(colours) == len(points) > 0 else points
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in the reader
+        raise ValueError(f"it cannot be read as a mesh or a cloud ({error}); export it again") from error
+
+
+def on_triangles(triangles: np.ndarray, count: int, chance: np.random.RandomState) -> np.ndarray:
+    """Points drawn evenly by area from (triangles, 3 corners, 3)."""
+    edges = triangles[:, 1:] - triangles[:, :1]
+    areas = np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1)
+    if not 0 < areas.sum() < np.inf:
+        raise ValueError("its faces have no area, or corners that are not finite")
+    chosen, along = chance.choice(len(areas), count, p=areas / areas.sum()), chance.random_sample((count, 2))
+    along = np.where(along.sum(1, keepdims=True) > 1, 1 - along, along)  # fold the parallelogram's far half back
+    return triangles[chosen, 0] + (along[:, :, None] * edges[chosen]).sum(1)

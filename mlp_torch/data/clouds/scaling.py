@@ -1,0 +1,68 @@
+"""Centres and scales each cloud by itself, and standardises its points' further channels."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mlp_torch.data.clouds.batch import COORDINATES, as_clouds
+from mlp_torch.data.scaling import VALUES_AT_ONCE, Scaler
+
+
+class CloudScaler(nn.Module):
+    """Clouds padded with NaN -> the network's (points, mask), each with mean 0 and a root-mean-square radius of 1.
+
+    The work is in float64, where survey coordinates in the millions keep their millimetres.
+    """
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, points: int, mean: Tensor, scale: Tensor, normals: bool) -> None:
+        super().__init__()
+        self.points, self.normals, self.width, self.shape = points, normals, len(mean), (points, len(mean))
+        self.register_buffer("mean", mean)
+        self.register_buffer("scale", scale)
+
+    @classmethod
+    def fit(cls, x: Tensor, rows: Tensor, points: int) -> Self:
+        """Channels 3 to 5 are left as they are if they hold unit vectors, which are taken for normals."""
+        real = torch.zeros(x.shape[:2], dtype=torch.bool).index_fill_(0, rows, True) & ~x[..., 0].isnan()
+        channels = Scaler.fit(flat := x.flatten(0, 1), used := real.flatten().nonzero()[:, 0])
+        lengths = flat[used[:: -(-len(used) // 10_000)], COORDINATES : 2 * COORDINATES].norm(dim=1)
+        normals = x.shape[2] >= 2 * COORDINATES and bool(((lengths - 1).abs() < 0.02).double().mean() > 0.9)
+        geometry = slice(COORDINATES * (1 + normals))
+        channels.mean[geometry], channels.scale[geometry] = 0, 1
+        return cls(points, channels.mean, channels.scale, normals)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = (x.double() - self.mean) / self.scale
+        place, real = x[..., :COORDINATES], ~x[..., :1].isnan()
+        count = real.double().sum(1, keepdim=True)
+        place = torch.where(real, place - torch.where(real, place, 0.0).sum(1, keepdim=True) / count, 0.0)
+        squared = (place * place).sum((1, 2), keepdim=True) / count
+        place = place / torch.where(squared > 0, squared, 1.0).sqrt()
+        return torch.cat([place, torch.where(real, x[..., COORDINATES:], 0.0)], 2), real[..., 0]
+
+    def apply_to(self, x: Tensor) -> tuple[Tensor, ...]:
+        """In float32, and without a mask if there is no padding."""
+        scaled, clouds = torch.empty(x.shape, dtype=torch.float32), max(1, VALUES_AT_ONCE // x.shape[1:].numel())
+        for part, out in zip(x.split(clouds), scaled.split(clouds), strict=True):
+            out.copy_(self(part)[0])
+        mask = ~x[..., 0].isnan()
+        return (scaled,) if mask.all() else (scaled, mask)
+
+    def checked(self, x: Any, name: str = "x") -> Tensor:
+        """x as padded clouds with training's channels. A model of coordinates alone passes over any others."""
+        clouds = as_clouds(x, self.points)
+        if clouds.shape[2] != self.width and not self.width == COORDINATES < clouds.shape[2] <= max(
+            16, clouds.shape[1]
+        ):
+            raise ValueError(
+                f"each point of {name} must have {self.width} channels as in training, got {clouds.shape[2]}; "
+                "give the clouds as (clouds, points, channels)"
+            )
+        return clouds[..., : self.width]
+
+    def describe(self) -> dict[str, Any]:
+        return {"points": self.points, "mean": self.mean.cpu(), "scale": self.scale.cpu(), "normals": self.normals}
