@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor, nn
 
+from mlp_torch.runtime import rows_at_once
+
 
 @torch.no_grad()
-def calibrate(network: nn.Module, x: Tensor, y: Tensor) -> None:
+def calibrate(network: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> None:
     """Scale the last layer by the factor that gives the lowest log loss on these rows, which it was not trained on.
 
     One imagined mistake is spread over the rows, or rows that are all answered rightly would ask for certainty.
     """
-    scores = torch.cat([network(part) for part in x.split(4096)]).double()
+    parts = zip(*(argument.split(rows_at_once(x[0].shape, y.device)) for argument in x), strict=True)
+    scores = torch.cat([network(*part) for part in parts]).double()
     doubt = 1 / (len(y) + 1)
     aim = ((1 - doubt) * scores.gather(1, y[:, None])[:, 0] + doubt * scores.mean(1)).mean()
     low, high = 0.25, 8.0
@@ -18,5 +21,5 @@ def calibrate(network: nn.Module, x: Tensor, y: Tensor) -> None:
         factor = (low * high) ** 0.5
         slope = ((factor * scores).softmax(1) * scores).sum(1).mean() - aim
         low, high = (low, factor) if slope > 0 else (factor, high)
-    for parameter in list(network.children())[-1].parameters():
+    for parameter in list(network.modules())[-1].parameters():
         parameter.mul_(factor)

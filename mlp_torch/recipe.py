@@ -13,7 +13,6 @@ NORM_NAMES = ("batch", "layer", "head")  # the last is for a PointNet
 ROTATIONS = ("x", "y", "z", "all")
 TASKS = ("classification", "regression")
 CLASSIFIER_DROPOUT = 0.2  # on arrays and images; in regression its noise shows in the answers
-TABLE_SMOOTHING = 0.1
 
 POINTS = 1024
 
@@ -161,6 +160,11 @@ class Recipe(Settings, Columns, Clouds):
     @property
     def is_clouds(self) -> bool:
         return self.model == "pointnet"
+
+    def smoothing_for(self, validation_rows: int) -> float:
+        """Label smoothing lowers the error and biases the probabilities, so it needs rows to calibrate them on."""
+        smoothing, fewest = (0.1, 50) if self.is_table else (0.2, 25) if self.is_clouds else (0.0, 0)
+        return smoothing if validation_rows >= fewest and not self.class_weight else 0.0
 
     def for_clouds(self) -> Self:
         """The recipe once its data has turned out to be point clouds, with their defaults for what was not given."""

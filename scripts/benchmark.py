@@ -1,190 +1,120 @@
-"""Time per training step for each engine, beside a plain torch loop and stock Lightning.
+"""Time per training step for `fit` and for other ways to train the same network, and then what each feature costs.
 
-Everyone trains the same ReLU network with cross-entropy and AdamW on shuffled rows. Our engines are timed through the
-public `fit`, after a check against autograd. The contenders take turns, and each figure is a median over all turns.
+Everyone trains the same ReLU network with cross-entropy and AdamW, at the same precision. Our result is checked against
+autograd's before it is timed. The contenders take turns, and each figure is a median over all turns. Without a choice
+of work, everything that suits the device is run.
 """
 
 import argparse
-import copy
-import logging
-import os
+import math
+import random
 import statistics
-import time
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
-from typing import Any
+from dataclasses import replace
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from bench.contest import Result, call, checked_engine, contenders_for, contest, product_rate
+from bench.work import WORKLOADS, Work
 
-from mlp_torch import MLP, fit
-from mlp_torch.runtime import captured, isolated, resolve_device
+from mlp_torch.runtime import resolve_device
 
-WORKLOADS = {  # sizes, batch
-    "small": ([32, 64, 64, 10], 64),
-    "table": ([100, 256, 256, 256, 2], 256),
-    "image": ([784, 256, 128, 10], 128),
-    "wide": ([1024, 2048, 2048, 2048, 100], 4096),
-}
-SAMPLES = 3  # timed stretches per turn, after one that warms up
-STRETCH_SECONDS = 0.25
+FEATURES = ("options", "modules", "losses", "lightning", "fit", "commands")
+EPOCH_FLOPS = 2e10  # on a CPU, larger steps get fewer to an epoch
 
 
-@dataclass
-class Workload:
-    model: nn.Module
-    x: Tensor
-    y: Tensor
-    batch: int
-
-    @classmethod
-    def of(cls, sizes: list[int], batch: int, steps: int, device: torch.device) -> "Workload":
-        torch.manual_seed(0)
-        x = torch.randn(steps * batch, sizes[0], device=device)
-        return cls(MLP(sizes).to(device), x, (x @ torch.randn(sizes[0], sizes[-1], device=device)).argmax(1), batch)
-
-    def now(self) -> float:
-        if self.x.is_cuda:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-
-class Stopwatch(Callback):
-    """Notes when each Trainer epoch ends."""
-
-    def __init__(self, work: Workload) -> None:
-        self.work, self.marks = work, list[float]()
-
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self.marks.append(self.work.now())
-
-    def laps(self, epochs: int) -> list[float]:
-        return [(end - start) / epochs for start, end in pairwise(self.marks)]
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[], help="named shapes")
+    parser.add_argument("--sizes", nargs="+", type=int, help="any other shape: the input, hidden and output widths")
+    parser.add_argument("--batch-size", type=int, default=128, help="with --sizes")
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="draw that many shapes")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of those; by default a fresh one")
+    parser.add_argument("--members", type=int, default=1, help="networks trained at once")
+    parser.add_argument("--features", nargs="+", choices=FEATURES, default=[], help="time these features")
+    parser.add_argument(
+        "--peers", nargs="+", default=[""], metavar="WORD", help="only the peers with one in their name"
+    )
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--precision", choices=("tf32", "float32"), default="tf32", help="of products on a GPU")
+    parser.add_argument("--turns", type=int, default=4, help="the first finds how many epochs fill a timed stretch")
+    parser.add_argument("--chart", help="save the results as a .png or .svg")
+    options = parser.parse_args()
+    try:
+        options.device = str(resolve_device(options.device))
+        Work(tuple(options.sizes or (1, 1)), 1).model()
+    except ValueError as error:
+        parser.error(str(error))
+    if min(options.batch_size, options.members, options.turns) < 1:
+        parser.error("--batch-size, --members and --turns must be at least 1")
+    return options
 
 
-# A contender runs SAMPLES + 1 stretches of that many epochs, and returns the seconds per epoch of all but the first.
-Contender = Callable[[Workload, int], list[float]]
+def chosen_work(options: argparse.Namespace) -> dict[str, Work]:
+    everything = not (options.workloads or options.sizes or options.random or options.features)
+    chance = random.Random(options.seed)
+    works = {name: WORKLOADS[name] for name in (WORKLOADS if everything else options.workloads)}
+    works |= {"yours": Work(tuple(options.sizes), options.batch_size)} if options.sizes else {}
+    works |= {f"random {n + 1}": Work.drawn(chance) for n in range(6 if everything else options.random)}
+    common = {"members": options.members, "device": options.device, "precision": options.precision}
+    works = {name: replace(work, **common) for name, work in works.items()}
+    if everything:
+        options.features = FEATURES
+    if options.device == "cpu":
+        return {name: replace(w, steps=max(1, min(w.steps, round(EPOCH_FLOPS / w.flops)))) for name, w in works.items()}
+    if everything:
+        works |= {f"{name}, float32": replace(w, precision="float32") for name, w in works.items() if "random" in name}
+        works |= {f"{name} × 32": replace(works[name], members=32) for name in ("small", "table", "image")}
+    return works
 
 
-def ours(engine: str, work: Workload, epochs: int) -> list[float]:
-    watch = Stopwatch(work)
-    _fit(engine, work, epochs=epochs * (SAMPLES + 1), callbacks=watch, block_epochs=epochs)
-    return watch.laps(epochs)
+def race(name: str, work: Work, options: argparse.Namespace) -> dict[str, Result]:
+    peers, ours = contenders_for(work)
+    peers = {peer: each for peer, each in peers.items() if any(word.lower() in peer.lower() for word in options.peers)}
+    engine, floor = call("fit", checked_engine, work), work.flops / call("fit", product_rate, work) * 1e6
+    outcomes = contest(work, peers | ours, 1 if work.steps == 1 and work.flops > 5 * EPOCH_FLOPS else options.turns)
+    results = {contender: found for contender, found in outcomes.items() if isinstance(found, Result)}
+    if "fit" not in results:
+        raise SystemExit(outcomes["fit"])
+    print(
+        f"\n{name}: {work}; fit takes the {engine} engine\n{'':<28}{'µs per step':>14}{'over ours':>11}{'peak MB':>9}"
+    )
+    for contender, found in (outcomes | {"dense products' floor": Result(floor, math.nan)}).items():
+        if isinstance(found, str):
+            print(f"  {contender:<26}  did not run ({found})")
+        else:
+            ratio, memory = found.microseconds / results["fit"].microseconds, f"{found.megabytes:,.0f}".replace("nan", "")
+            print(f"  {contender:<26}{found.microseconds:>14,.1f}{ratio:>10.2f}x{memory:>9}", flush=True)
+    return results
 
 
-def plain_loop(work: Workload, epochs: int, graph: bool = False) -> list[float]:
-    model, watch = copy.deepcopy(work.model), Stopwatch(work)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True, capturable=graph)
-    order = torch.arange(len(work.x), device=work.x.device)
-
-    def epoch() -> None:
-        for rows in order.split(work.batch):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(work.x[rows]), work.y[rows]).backward()
-            optimizer.step()
-
-    run = captured(epoch) if graph else epoch
-    for _ in range(SAMPLES + 1):
-        for _ in range(epochs):
-            torch.randperm(len(order), out=order)
-            run()
-        watch.on_train_epoch_end()
-    return watch.laps(epochs)
-
-
-def plain_loop_on_one_thread(work: Workload, epochs: int) -> list[float]:
-    with isolated(work.x.device, one_thread=True):
-        return plain_loop(work, epochs)
-
-
-class Minimal(LightningModule):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 1e-3)
-
-
-def stock_lightning(work: Workload, epochs: int) -> list[float]:
-    """A bare-bones Trainer on a stock DataLoader. Its epochs are long enough to time one by one."""
-    watch, loader = Stopwatch(work), DataLoader(TensorDataset(work.x.cpu(), work.y.cpu()), work.batch, shuffle=True)
-    device = work.x.device
-    devices = [device.index] if work.x.is_cuda else 1
-    trainer = Trainer(accelerator=device.type, devices=devices, max_epochs=SAMPLES + 1, barebones=True, callbacks=watch)
-    trainer.fit(Minimal(copy.deepcopy(work.model)), loader)
-    return watch.laps(1)
-
-
-def _fit(engine: str, work: Workload, **options: Any) -> Any:
-    options |= {"batch_size": work.batch, "validation": 0, "schedule": "constant", "device": work.x.device}
-    return fit(copy.deepcopy(work.model), work.x, work.y, engine=engine, **options)
-
-
-def check(work: Workload, engines: list[str]) -> None:
-    """Refuse to time an engine whose second epoch's loss is not autograd's."""
-    losses = {engine: _fit(engine, work, epochs=2).history[-1]["train_loss"] for engine in engines}
-    for engine, loss in losses.items():
-        if abs(loss - losses["autograd"]) > 0.02 * losses["autograd"]:
-            raise SystemExit(f"{engine} reached a loss of {loss} where autograd reached {losses['autograd']}")
-
-
-def measure(work: Workload, contenders: dict[str, Contender], turns: int) -> dict[str, float]:
-    """Median microseconds per step."""
-    laps = {name: contender(work, 1) for name, contender in contenders.items()}
-    for _ in range(turns - 1):
-        for name, contender in contenders.items():
-            laps[name] += contender(work, max(1, round(STRETCH_SECONDS / statistics.median(laps[name]))))
-    steps = len(work.x) // work.batch
-    return {name: statistics.median(times[SAMPLES:] or times) / steps * 1e6 for name, times in laps.items()}
+def lead(results: dict[str, Result]) -> float:
+    """The fastest peer's time over ours."""
+    peers = [found.microseconds for name, found in results.items() if not name.startswith("fit")]
+    return min(peers, default=math.nan) / results["fit"].microseconds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="which to run")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--precision", choices=("tf32", "float32"), default="tf32", help="of products on a GPU")
-    parser.add_argument("--steps", type=int, default=64, help="per epoch; `wide` on a CPU takes one")
-    parser.add_argument("--turns", type=int, default=4, help="the first finds how many epochs fill a timed stretch")
-    options = parser.parse_args()
-    try:
-        device = resolve_device(options.device)
-    except ValueError as error:
-        parser.error(str(error))
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    # Importing Lightning sets this. Without a GPU it adds a failed library search to every torch.optim step.
-    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    gpu = device.type == "cuda"
-    torch.backends.cuda.matmul.allow_tf32 = options.precision == "tf32"
-    engines = ["autograd", "manual", *(["fused"] if gpu else [])]
-    contenders: dict[str, Contender] = {"stock Lightning": stock_lightning, "plain torch loop": plain_loop}
-    if gpu:
-        torch.cuda.set_device(device)
-        contenders["autograd in a CUDA graph"] = partial(plain_loop, graph=True)
-    else:
-        contenders["the same on one thread"] = plain_loop_on_one_thread
-    baseline = "autograd in a CUDA graph" if gpu else "plain torch loop"
-    contenders |= {f"engine={engine}": partial(ours, engine) for engine in engines}
-    cpu = f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"
-    print(f"torch {torch.__version__} on", f"{torch.cuda.get_device_name(device)}, {options.precision}" if gpu else cpu)
-    for name in options.workloads:
-        sizes, batch = WORKLOADS[name]
-        slow = name == "wide" and not gpu  # a step takes seconds
-        work = Workload.of(sizes, batch, 1 if slow else options.steps, device)
-        check(work, engines)
-        times = measure(work, contenders, 1 if slow else options.turns)
-        print(f"\n{name}: {'-'.join(map(str, sizes))}, batch {batch}; µs per step, and speed over {baseline}")
-        for contender, microseconds in times.items():
-            print(f"  {contender:<26}{microseconds:>12,.1f}{times[baseline] / microseconds:>8.2f}x", flush=True)
+    options = parse()
+    works, cpu = chosen_work(options), torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    machine = f"{cpu}, {torch.get_num_threads()} threads, float32"
+    if options.device != "cpu":
+        machine = f"{torch.cuda.get_device_name(options.device)}, {options.precision}"
+    print(f"torch {torch.__version__} on {machine}; seed {options.seed}")
+    results = {name: race(name, work, options) for name, work in works.items()}
+    drawn = {name: lead(each) for name, each in results.items() if name.startswith("random")}
+    for precision in dict.fromkeys(works[name].precision for name in drawn):
+        leads = [ratio for name, ratio in drawn.items() if works[name].precision == precision]
+        mean, where = statistics.geometric_mean(leads), f" in {precision}" * (options.device != "cpu")
+        print(
+            f"\nrandom shapes{where}, the fastest peer over ours: geometric mean {mean:.2f}x, least {min(leads):.2f}x"
+        )
+    if options.chart and results:
+        from bench.chart import save_chart
+
+        save_chart(options.chart, {str(works[name]): each for name, each in results.items()}, machine)
+    if options.features:
+        from bench.features import report  # which imports Lightning
+
+        report(Work((), 0, device=options.device, precision=options.precision), options.turns, options.features)
 
 
 if __name__ == "__main__":

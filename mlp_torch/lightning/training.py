@@ -22,7 +22,7 @@ from mlp_torch.ensemble import networks_of
 from mlp_torch.mlp import MLP
 from mlp_torch.pointnet import PointNet
 from mlp_torch.predictor import Predictor
-from mlp_torch.recipe import CLASSIFIER_DROPOUT, POINTS, TABLE_SMOOTHING, Recipe
+from mlp_torch.recipe import CLASSIFIER_DROPOUT, POINTS, Recipe
 from mlp_torch.runtime import isolated, reseed, resolve_device
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ class Training:
         if self.smoothing:
             for n in range(len(networks)) if member is None else [member]:
                 rows = self.loop.job.validation[n]
-                (x,), y = rows.take(rows.index[:50_000])
-                calibrate(networks[n], x.cpu(), y.cpu())
+                x, y = rows.take(rows.index[: min(50_000, 2**23 // self.targets.outputs)])
+                calibrate(networks[n], tuple(argument.cpu() for argument in x), y.cpu())
         return self._with(model if member is None else networks[member])
 
     def scores(self) -> dict[str, dict[str, Any]]:
@@ -143,9 +143,7 @@ class Training:
         self.smoothing = 0.0
         if self.loss == "cross_entropy":
             counts = y[self.split.trained].bincount(minlength=self.targets.outputs).clamp(min=1)
-            # Smoothing lowers the error and biases the probabilities, so it needs rows to calibrate them on.
-            smooth = recipe.is_table and not recipe.class_weight and min(map(len, self.split.validation)) >= 50
-            self.smoothing = TABLE_SMOOTHING if smooth else 0.0
+            self.smoothing = recipe.smoothing_for(min(map(len, self.split.validation)))
             loss = losses.CrossEntropyLoss(
                 counts.double().mean() / counts if recipe.class_weight else None, self.smoothing
             )
