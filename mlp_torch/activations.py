@@ -34,7 +34,10 @@ class Activation:
 
     @classmethod
     def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
-        """Turn `z` into a and write ∂a/∂z into `slope`, after which the backward pass is one multiplication."""
+        """Turn `z` into a and write ∂a/∂z into `slope`, after which the backward pass is one multiplication.
+
+        Training uses this. An activation may replace it with fewer passes over memory, and a test compares the two.
+        """
         slope.copy_(cls.backward(z, slope.fill_(1), *option))
         z.copy_(cls.value(z, *option))
 
@@ -80,6 +83,10 @@ class LeakyReLU(Activation):
     def rises(cls, *option: float) -> bool:
         return option[0] >= 0
 
+    @classmethod
+    def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
+        z.mul_(torch.gt(z, 0, out=slope).mul_(1 - option[0]).add_(option[0]))
+
 
 class Sigmoid(Activation):
     """a = σ(z) = 1 / (1 + e^−z). Then ∂a/∂z = e^−z / (1 + e^−z)² = a(1 − a)."""
@@ -98,6 +105,10 @@ class Sigmoid(Activation):
         a = torch.sigmoid(z)
         return grad_a * a * (1 - a)
 
+    @classmethod
+    def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
+        torch.addcmul(z.sigmoid_(), z, z, value=-1, out=slope)
+
 
 class Tanh(Activation):
     """a = sinh z / cosh z. The quotient rule gives ∂a/∂z = (cosh² z − sinh² z) / cosh² z = 1 − a²."""
@@ -115,6 +126,10 @@ class Tanh(Activation):
     def backward(z: Tensor, grad_a: Tensor) -> Tensor:
         a = torch.tanh(z)
         return grad_a * (1 - a * a)
+
+    @classmethod
+    def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
+        slope.fill_(1).addcmul_(z.tanh_(), z, value=-1)
 
 
 class GELU(Activation):
@@ -135,6 +150,13 @@ class GELU(Activation):
         density = torch.exp(-0.5 * z * z) * 0.3989422804014327  # 1/√(2π)
         return grad_a * (distribution + z * density)
 
+    @classmethod
+    def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
+        distribution = (z * 0.5**0.5).erf_().add_(1).mul_(0.5)
+        torch.mul(z, z, out=slope).mul_(-0.5).exp_()
+        torch.addcmul(distribution, z, slope, value=(2 * torch.pi) ** -0.5, out=slope)
+        z.mul_(distribution)
+
 
 class TanhGELU(Activation):
     """a = z(1 + t)/2 with t = tanh u and u = √(2/π)·(z + 0.044715z³). So ∂a/∂z = (1 + t + z(1 − t²)u')/2."""
@@ -154,6 +176,12 @@ class TanhGELU(Activation):
         slope_u = 0.7978845608028654 * (1 + 3 * 0.044715 * z * z)
         return grad_a * 0.5 * (1 + t + z * (1 - t * t) * slope_u)
 
+    @classmethod
+    def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
+        gain, cubic = (8 / torch.pi) ** 0.5, 0.044715  # as (1 + tanh u)/2 = σ(2u)
+        s = torch.mul(z, z, out=slope).mul(gain * cubic).add_(gain).mul_(z).sigmoid_()
+        slope.mul_(3 * gain * cubic).add_(gain).mul_(z.mul_(s)).addcmul_(slope, s, value=-1).add_(s)
+
 
 class SiLU(Activation):
     """a = z·s with s = σ(z). As s' = s(1 − s), the product rule gives ∂a/∂z = s + z·s(1 − s)."""
@@ -170,6 +198,11 @@ class SiLU(Activation):
     def backward(z: Tensor, grad_a: Tensor) -> Tensor:
         s = torch.sigmoid(z)
         return grad_a * (s + z * s * (1 - s))
+
+    @classmethod
+    def in_place(cls, z: Tensor, slope: Tensor, *option: float) -> None:
+        z.mul_(torch.sigmoid(z, out=slope))
+        slope.addcmul_(z, 1 - slope)
 
 
 class Identity(Activation):
@@ -209,6 +242,6 @@ def activation_of(layer: nn.Module) -> tuple[type[Activation], tuple[float, ...]
     tensor(-1.)
     """
     for activation in ACTIVATIONS.values():
-        if isinstance(layer, activation.layer) and all(getattr(layer, k) == v for k, v in activation.variant.items()):
+        if isinstance(layer, activation.layer) and activation.variant.items() <= vars(layer).items():
             return activation, (getattr(layer, activation.option),) if activation.option else ()
     raise ValueError(f"{layer} is none of the activations {', '.join(ACTIVATIONS)}")

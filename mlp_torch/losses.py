@@ -16,6 +16,8 @@ from mlp_torch.checks import number, one_of
 from mlp_torch.softmax import log_softmax, softmax
 from mlp_torch.targets import Targets, checked_scores, class_count, class_indices, distributions, same_shape, signs
 
+NO_CLASS = -(2**62)  # as torch's `ignore_index`, so that no label is ignored
+
 
 class Formula:
     """A loss's two formulas, as code and as text."""
@@ -40,8 +42,11 @@ class Loss(Formula, nn.Module):
 
     def forward(self, scores: Tensor, target: Tensor) -> Tensor:
         scores = checked_scores(scores)
-        targets = self.targets(scores, target)
-        return targets.reduce(self.value(scores, targets.dense), self.reduction)
+        return self.reduced(scores, self.targets(scores, target))
+
+    def reduced(self, s: Tensor, targets: Targets) -> Tensor:
+        """What autograd differentiates. Where torch has one operator for it, a loss may call that instead."""
+        return targets.reduce(self.value(s, targets.dense), self.reduction)
 
 
 class MarginLoss(Loss):
@@ -93,6 +98,9 @@ class SquaredLoss(MarginLoss):
     def backward(s: Tensor, y: Tensor) -> Tensor:
         return 2 * y * (y * s - 1)
 
+    def reduced(self, s: Tensor, targets: Targets) -> Tensor:
+        return _squared_error(s, targets, self.reduction)  # as y² = 1, (y·s − 1)² = (s − y)²
+
 
 class HingeLoss(MarginLoss):
     """max(0, 1 − m), with slope −1 below m = 1 and 0 from there on, the corner included.
@@ -106,8 +114,7 @@ class HingeLoss(MarginLoss):
 
     @staticmethod
     def value(s: Tensor, y: Tensor) -> Tensor:
-        m = y * s
-        return torch.where(m >= 1, 0.0, 1 - m)
+        return torch.relu(1 - y * s)  # whose slope at its corner is the flat side's
 
     @staticmethod
     def backward(s: Tensor, y: Tensor) -> Tensor:
@@ -123,7 +130,7 @@ class LogisticLoss(MarginLoss):
 
     @staticmethod
     def value(s: Tensor, y: Tensor) -> Tensor:
-        return -functional.logsigmoid(y * s)
+        return functional.softplus(-y * s, threshold=40)  # from there on, ln(1 + e^x) rounds to x in float64 too
 
     @staticmethod
     def backward(s: Tensor, y: Tensor) -> Tensor:
@@ -164,6 +171,9 @@ class MSELoss(Loss):
     def targets(self, scores: Tensor, target: Tensor) -> Targets:
         return same_shape(scores, target)
 
+    def reduced(self, s: Tensor, targets: Targets) -> Tensor:
+        return _squared_error(s, targets, self.reduction)
+
 
 class CrossEntropyLoss(Loss):
     """−Σ y·ln p with p = softmax(s), for scores (..., K) and class indices (...) or probabilities (..., K).
@@ -203,17 +213,38 @@ class CrossEntropyLoss(Loss):
         return distributions(scores, target, self.weight, self.label_smoothing)
 
     def forward(self, scores: Tensor, target: Tensor) -> Tensor:
-        if target.is_floating_point() or self.label_smoothing or self.weight is not None:
-            return super().forward(scores, target)
-        # With a plain index only one term of each row's sum is not zero, so pick that one.
-        class_count(scores)
-        picked = log_softmax(checked_scores(scores)).gather(-1, class_indices(scores, target))
-        return Targets(target, target.shape).reduce(-picked, self.reduction)
+        """The same sum as the formula's, without first making a normalised row of every target."""
+        scores, smoothing = checked_scores(scores), self.label_smoothing
+        weight = None if self.weight is None else self.weight.to(scores.dtype)
+        classes = class_count(scores, weight)
+        if target.is_floating_point() and target.shape == scores.shape:
+            y = target * (1 - smoothing) + smoothing / classes if smoothing else target.to(scores.dtype)
+            terms = self.value(scores, y if weight is None else y * weight)
+            return Targets(y, scores.shape[:-1]).reduce(terms.to(scores.dtype), self.reduction)
+        index = class_indices(scores, target)
+        if scores.ndim != 2:
+            scores, index = scores.reshape(-1, classes), index.reshape(-1)
+        own_mean = weight is not None and self.reduction == "mean"  # torch's is NaN where no row counts
+        reduction = "sum" if own_mean else self.reduction
+        loss = functional.cross_entropy(scores, index, weight, None, NO_CLASS, None, reduction, smoothing)
+        if weight is not None and own_mean:
+            return loss / ((total := weight[index].sum()) + (total == 0))
+        return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _squared_error(s: Tensor, targets: Targets, reduction: str) -> Tensor:
+    if reduction == "none" or targets.classes:
+        return targets.reduce(functional.mse_loss(s, targets.dense, reduction="none"), reduction)
+    return functional.mse_loss(s, targets.dense, reduction=reduction)
 
 
 def information(log_p: Tensor, y: Tensor) -> Tensor:
     """−y·ln p, taking 0·ln 0 as 0 so that a class which is not the target may be ruled out with a score of −inf."""
-    return -y * log_p.masked_fill((y == 0) & log_p.isneginf(), 0.0)
+    surprise, most = y.new_zeros(()) - log_p, torch.finfo(log_p.dtype).max
+    # The cap is finite where y is 0 and overflows elsewhere. It is applied behind autograd's back, to which it would
+    # cost several passes and change no gradient.
+    surprise.detach().clamp_max_(torch.add(surprise.new_full((), most), y.detach(), alpha=most))
+    return y * surprise
 
 
 TRAINABLE: dict[str, type[Loss]] = {

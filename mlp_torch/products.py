@@ -8,41 +8,69 @@ from torch import Tensor
 
 Call = Callable[[], object]
 
+NUMPY_MOST = 2**18  # multiplications; up to here NumPy's BLAS starts no threads, which would fight with torch's
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x·weightᵀ + bias: (..., k) and (m, k) -> (..., m)."""
-    rows = x.reshape(1, -1, x.shape[-1])
-    if x.dtype == weight.dtype and _suits_onednn(rows, weight.mT[None]) and not torch.is_autocast_enabled("cpu"):
-        return _onednn_linear(rows[0], weight, bias).view(*x.shape[:-1], -1)
+    if x.dtype == weight.dtype and x.is_contiguous() and _suits_onednn(x.shape[:-1].numel(), weight.mT):
+        return _onednn(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def bind_product(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> list[Call]:
-    """The calls that set out = a @ b + bias, for each member: (M, n, k) @ (M, k, m) + (M, m) -> (M, n, m)."""
-    biases = [None] * len(a) if bias is None else list(bias)
-    if _suits_onednn(a, b):
-        return [partial(_onednn, *operands) for operands in zip(a, b.mT, biases, out, strict=True)]
-    if len(a) == 1:
-        add = partial(torch.mm) if bias is None else partial(torch.addmm, bias[0])
-        return [partial(add, a[0], b[0], out=out[0])]
-    add = partial(torch.bmm) if bias is None else partial(torch.baddbmm, bias[:, None])
-    return [partial(add, a, b, out=out)]
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """(..., k) @ (k, m) -> (..., m)."""
+    if a.dtype == b.dtype and _suits_onednn(a.shape[:-1].numel(), b, a.is_contiguous()):
+        return _onednn(a, b.mT, None)
+    return a @ b
 
 
-def _onednn(a: Tensor, b_transposed: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    out.copy_(_onednn_linear(a, b_transposed, bias))
+def bind_product(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, times: Tensor | None = None
+) -> list[Call]:
+    """The calls that set out = (a @ b + bias) · times for each member: (M, n, k) @ (M, k, m) + (M, m) -> (M, n, m)."""
+    members, n, k = a.shape
+    if _suits_onednn(n, b[0], a.stride(2) == 1):
+        further = ([None] * members if operand is None else list(operand) for operand in (bias, times))
+        return [partial(_onednn_into, *operands) for operands in zip(a, b.mT, out, *further, strict=True)]
+    calls: list[Call]
+    if members > 1:
+        calls = [
+            partial(torch.bmm, a, b, out=out) if bias is None else partial(torch.baddbmm, bias[:, None], a, b, out=out)
+        ]
+    elif a.is_cpu and n * k * b.shape[2] <= NUMPY_MOST:  # a call costs a third of torch's
+        left, right, result = (a[0], b[0], out[0]) if out.is_contiguous() else (b[0].T, a[0].T, out[0].T)
+        calls = [partial(left.numpy().dot, right.numpy(), result.numpy())]
+        calls += [] if bias is None else [partial(out[0].add_, bias[0])]
+    else:
+        calls = [partial(*((torch.mm,) if bias is None else (torch.addmm, bias[0])), a[0], b[0], out=out[0])]
+    return calls if times is None else [*calls, partial(out.mul_, times)]
 
 
-def _onednn_linear(a: Tensor, b_transposed: Tensor, bias: Tensor | None) -> Tensor:
+def bind_row_sum(rows: Tensor, out: Tensor) -> list[Call]:
+    """The calls that add up each member's rows: (M, n, m) -> (M, m)."""
+    if len(rows) == 1 and rows.is_cpu and rows.numel() <= NUMPY_MOST // 32:
+        return bind_product(rows.new_ones(1, 1, rows.shape[1]), rows, out[:, None])
+    return [partial(torch.sum, rows, 1, out=out)]
+
+
+def _onednn(a: Tensor, b_transposed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(a, b_transposed, bias, "none", [], "")
 
 
-def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    """Whether the product repays oneDNN's set-up, and the copy it makes of a transposed first operand."""
-    if a.device.type != "cpu" or a.dtype != torch.float32 or not (torch.backends.mkldnn.enabled and _mkl_is_slow()):
+def _onednn_into(a: Tensor, b_transposed: Tensor, out: Tensor, bias: Tensor | None, times: Tensor | None) -> None:
+    """oneDNN writes to a new tensor, so the multiplication comes free with the copy."""
+    product = _onednn(a, b_transposed, bias)
+    out.copy_(product) if times is None else torch.mul(product, times, out=out)
+
+
+def _suits_onednn(n: int, b: Tensor, by_rows: bool = True) -> bool:
+    """Whether (n, k) @ b repays oneDNN's set-up, and the copy that it makes of a first operand not stored by rows."""
+    k, m = b.shape
+    if n * k * m < 1_500_000 * (1 if by_rows else 2) or min(n, k) < 32 or m < (32 if by_rows else 192):
         return False
-    (n, k), m = a.shape[1:], b.shape[2]
-    return n * k * m >= 3_000_000 and min(n, k) >= 32 and m >= (32 if a.stride(2) == 1 else 256)
+    usable = b.is_cpu and b.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return usable and bool(torch.backends.mkldnn.enabled) and _mkl_is_slow()
 
 
 @cache

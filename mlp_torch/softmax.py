@@ -10,12 +10,12 @@ VECTOR = 16
 
 
 def softmax(s: Tensor) -> Tensor:
-    return s.mT.softmax(-2).mT if _short_rows(s) else s.softmax(-1)
+    return s.mT.softmax(-2).mT if short_rows(s) else s.softmax(-1)
 
 
 def log_softmax(s: Tensor) -> Tensor:
-    return s.mT.log_softmax(-2).mT if _short_rows(s) else s.log_softmax(-1)
+    return s.mT.log_softmax(-2).mT if short_rows(s) else s.log_softmax(-1)
 
 
-def _short_rows(s: Tensor) -> bool:
+def short_rows(s: Tensor) -> bool:
     return s.is_cpu and s.ndim > 1 and s.shape[-1] < VECTOR <= s.shape[-2]

@@ -35,6 +35,8 @@ class Targets(NamedTuple):
         terms = self.weigh(terms)
         if reduction == "none":
             return terms.sum(-1) if terms.ndim > len(self.shape) else terms.reshape(self.shape)
+        if reduction == "mean" and self.counts is None and terms.numel() == math.prod(self.shape):
+            return terms.mean()
         return terms.sum() / self.divisor() if reduction == "mean" else terms.sum()
 
 
@@ -42,7 +44,7 @@ def checked_scores(scores: Tensor) -> Tensor:
     """Scores in at least float32, as autocast hands over half precision."""
     if not scores.is_floating_point():
         raise ValueError(f"scores must be floating point, got {scores.dtype}; pass the model's output first")
-    return scores if scores.dtype == torch.float64 else scores.float()
+    return scores if scores.dtype in (torch.float32, torch.float64) else scores.float()
 
 
 def same_shape(scores: Tensor, target: Tensor) -> Targets:
@@ -65,11 +67,13 @@ def signs(scores: Tensor, target: Tensor) -> Targets:
     tensor([[-1., -1.,  1.]])
     """
     if target.shape == scores.shape or (*target.shape, 1) == scores.shape or target.shape == (*scores.shape, 1):
-        label = target.to(scores.dtype).reshape(scores.shape)
-        sign = torch.where(label == 0, -1.0, label)
-        return Targets(torch.where(sign.abs() == 1, sign, torch.nan), target.shape)
+        label = target.detach().to(scores.dtype).reshape(scores.shape)
+        if target.dtype == torch.bool:
+            return Targets((2 * label).sub_(1), target.shape)
+        valid = label.sign().eq_(label)  # 1 for −1, 0 and 1; arithmetic is far faster than `where` on a CPU
+        return Targets(valid.div_(valid).copysign(label - 0.5), target.shape)
     hit, weight = _one_hot(scores, target)
-    return Targets(2 * hit - 1, target.shape, weight, classes=True)
+    return Targets(hit.mul_(2).sub_(1), target.shape, weight, classes=True)
 
 
 def distributions(
@@ -115,7 +119,7 @@ def class_count(scores: Tensor, class_weight: Tensor | None = None) -> int:
 
 
 def class_indices(scores: Tensor, target: Tensor) -> Tensor:
-    """One index per row of scores: (...) -> (..., 1)."""
+    """One index per row of scores: (...)."""
     if target.shape != scores.shape[:-1]:
         raise ValueError(
             f"target must hold one class index per row, of shape {tuple(scores.shape[:-1])}, or floats of the scores' "
@@ -123,12 +127,12 @@ def class_indices(scores: Tensor, target: Tensor) -> Tensor:
         )
     if target.is_floating_point():
         raise ValueError(f"class indices must be integers, got {target.dtype}; pass target.long()")
-    return target.long()[..., None]
+    return target.long()
 
 
 def _one_hot(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """1 at each row's class, and a weight per row that is NaN where the index is out of range."""
-    classes, index = class_count(scores), class_indices(scores, target)
+    classes, index = class_count(scores), class_indices(scores, target)[..., None]
     inside = index.clamp(0, classes - 1)
     hit = scores.new_zeros(scores.shape).scatter(-1, inside, 1.0)
-    return hit, torch.where(index == inside, scores.new_ones(()), torch.nan)
+    return hit, (valid := (index == inside).to(scores.dtype)) / valid

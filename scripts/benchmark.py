@@ -81,7 +81,10 @@ def race(name: str, work: Work, options: argparse.Namespace) -> dict[str, Result
         if isinstance(found, str):
             print(f"  {contender:<26}  did not run ({found})")
         else:
-            ratio, memory = found.microseconds / results["fit"].microseconds, f"{found.megabytes:,.0f}".replace("nan", "")
+            ratio, memory = (
+                found.microseconds / results["fit"].microseconds,
+                f"{found.megabytes:,.0f}".replace("nan", ""),
+            )
             print(f"  {contender:<26}{found.microseconds:>14,.1f}{ratio:>10.2f}x{memory:>9}", flush=True)
     return results
 

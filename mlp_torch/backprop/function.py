@@ -1,12 +1,13 @@
 """The hand-derived backward pass as one operation in autograd's graph."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mlp_torch.backprop import tape
 from mlp_torch.backprop.registry import Layer, Rules, layers_of
@@ -45,46 +46,65 @@ class ManualBackward(nn.Module):
             return self.wrapped(*inputs, **named)
         if named:
             inputs = inspect.signature(self.wrapped.forward).bind(*inputs, **named).args
-        return through_rules(layers_of(self.wrapped, self.rules), arguments(inputs), list(self.parameters()))
+        x, *extras = arguments(inputs)
+        return through_rules(layers_of(self.wrapped, self.rules), x, extras)
 
 
-def through_rules(layers: Sequence[Layer], inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
-    """The layers' output, attached to autograd's graph by their rules."""
-    if any(extra.requires_grad for extra in inputs[1:]):
+def through_rules(
+    layers: Sequence[Layer], x: Tensor, extras: Sequence[Tensor], loss: tuple[Layer, Tensor] | None = None
+) -> Tensor:
+    """The layers' output, or with a loss and its target that loss, attached to autograd's graph by their rules."""
+    if any(extra.requires_grad for extra in extras):
         raise ValueError("the rules give a gradient for the first input only; detach the others")
-    return _Rules.apply(shortened(layers), inputs[1:], inputs[0], *parameters) if layers else inputs[0]
+    if not layers and not loss:
+        return x
+    with torch.no_grad():  # the pass comes first, as it finds the parameters that it uses
+        nodes = tape.forward(shortened(layers), (x, *extras), loss)
+    parameters = dict.fromkeys(parameter for node in nodes for parameter in node.parameters.values())
+    return _Rules.apply(nodes, x, *parameters)
 
 
 class _Rules(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layers: Sequence[Layer], extras: Sequence[Tensor], x: Tensor, *parameters: Tensor) -> Tensor:
-        nodes = tape.forward(layers, (x, *extras))
+    def forward(ctx: Any, nodes: list[tape.Node], x: Tensor, *parameters: Tensor) -> Tensor:
         # Tensors go through save_for_backward, so autograd frees them and notices if one is changed in place.
-        leaves, ctx.structure = tree_flatten([node.saved for node in nodes])
-        ctx.save_for_backward(x, *(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
-        ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        ctx.layers, ctx.parameters = layers, parameters
-        ctx.owners = [node.parameters for node in nodes]
-        kind = x.device.type
+        tensors = [x]
+        ctx.nodes = [(n.name, n.module, n.rule, _stowed(n.saved, tensors), n.parameters) for n in nodes]
+        ctx.save_for_backward(*tensors)
+        ctx.parameters, kind = parameters, x.device.type
         ctx.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         output = nodes[-1].output
         return output.clone() if output._is_view() or output is x else output  # the caller may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, *tensors = ctx.saved_tensors
-        leaves = [other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)]
+        tensors, (kind, _, enabled) = ctx.saved_tensors, ctx.autocast
         nodes = [  # without their real inputs and outputs, as the rules read only what they saved
-            tape.Node(layer.name, layer.module, layer.rule, (), grad_output, saved, owned)
-            for layer, saved, owned in zip(ctx.layers, tree_unflatten(leaves, ctx.structure), ctx.owners, strict=True)
+            tape.Node(name, module, rule, (), grad_output, restore(tensors), owned)
+            for name, module, rule, restore, owned in ctx.nodes
         ]
-        with torch.no_grad(), torch.autocast(*ctx.autocast):
-            total = tape.backward(nodes, grad_output, to_input=ctx.needs_input_grad[2])
+        casting = torch.autocast(*ctx.autocast) if enabled or torch.is_autocast_enabled(kind) else nullcontext()
+        with torch.no_grad(), casting:
+            total = tape.backward(nodes, grad_output, to_input=ctx.needs_input_grad[1])
         grads = [nodes[0].grad_input, *map(total.get, ctx.parameters)]
         if torch.is_grad_enabled():  # create_graph=True
-            sources = (grad_output, x, *ctx.parameters)
+            sources = (grad_output, tensors[0], *ctx.parameters)
             grads = [None if grad is None else _NoSecondDerivative.apply(grad, *sources) for grad in grads]
-        return None, None, *grads
+        return None, *grads
+
+
+def _stowed(saved: Any, tensors: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+    """Move the tensors in what a rule saved to the end of `tensors`. Returns what puts it together again from them."""
+    if isinstance(saved, Tensor):
+        tensors.append(saved)
+        return itemgetter(len(tensors) - 1)
+    if type(saved) is dict:
+        keys, values = list(saved), _stowed(tuple(saved.values()), tensors)
+        return lambda found: dict(zip(keys, values(found), strict=True))
+    if type(saved) in (tuple, list) or hasattr(saved, "_make"):
+        parts, make = [_stowed(part, tensors) for part in saved], getattr(type(saved), "_make", type(saved))
+        return lambda found: make([part(found) for part in parts])
+    return lambda found: saved
 
 
 class _NoSecondDerivative(torch.autograd.Function):

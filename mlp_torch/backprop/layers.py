@@ -25,13 +25,13 @@ def weight_gradient(x: Tensor, grad_z: Tensor, product: Product = torch.matmul) 
     return product(grad_z.mT, x)  # (O, B) @ (B, I) -> (O, I)
 
 
-def bias_gradient(grad_z: Tensor, out: Tensor | None = None) -> Tensor:
+def bias_gradient(grad_z: Tensor, row_sum: Callable[[Tensor], Any] = lambda rows: rows.sum(-2)) -> Any:
     """Every row shares the bias, so the rows' gradients add up: (B, O) -> (O,).
 
     >>> bias_gradient(torch.ones(3, 2))
     tensor([3., 3.])
     """
-    return torch.sum(grad_z, -2, out=out)
+    return row_sum(grad_z)
 
 
 def require_inputs(layer: nn.Linear, x: Tensor) -> None:
@@ -40,24 +40,30 @@ def require_inputs(layer: nn.Linear, x: Tensor) -> None:
 
 
 class LinearRule(StockRule):
+    """Training passes it faster ways to compute the same products."""
+
     # For drawings: the two steps that it is shown as, each with its formula and the gradients of its two operands.
     product_text = ("u = x·Wᵀ", "∂x = ∂u·W", "∂W = ∂uᵀ·x")
     bias_text = ("z = u + b", "∂u = ∂z", "∂b = Σ ∂z")
     forward_text = "z = x·Wᵀ + b"
     backward_text = "∂x = ∂z·W, ∂W = ∂zᵀ·x, ∂b = Σ ∂z"
 
+    def __init__(self, linear: Callable[..., Tensor] = functional.linear, product: Product = torch.matmul) -> None:
+        self.linear, self.product = linear, product
+
     def forward(self, layer: nn.Linear, x: Tensor) -> tuple[Tensor, Any]:
         require_inputs(layer, x)
-        return functional.linear(x, layer.weight, layer.bias), (x, layer.weight)
+        return self.linear(x, layer.weight, layer.bias), (x, layer.weight)
 
     def backward(self, layer: nn.Linear, saved: Any, grad_z: Tensor) -> Tensor:
         _, weight = saved
-        return input_gradient(weight, grad_z)
+        return input_gradient(weight, grad_z, self.product)
 
     def parameter_gradients(self, layer: nn.Linear, saved: Any, grad_z: Tensor) -> dict[str, Tensor]:
         x, _ = saved
-        x, grad_z = x.reshape(-1, layer.in_features), grad_z.reshape(-1, layer.out_features)  # leading axes are rows
-        grads = {"weight": weight_gradient(x, grad_z)}
+        if x.ndim != 2:  # leading axes are rows
+            x, grad_z = x.reshape(-1, layer.in_features), grad_z.reshape(-1, layer.out_features)
+        grads = {"weight": weight_gradient(x, grad_z, self.product)}
         if layer.bias is not None:
             grads["bias"] = bias_gradient(grad_z)
         return grads

@@ -1,6 +1,7 @@
 """Finds the rule of every layer in a model, or says which layer has none. Nothing is ever approximated."""
 
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,6 +18,7 @@ RULES: dict[type[nn.Module], Rule] = {**LAYER_RULES, **LOSS_RULES}
 NO_RULE = Rule()
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_hooks_of, _global_hooks_of = attrgetter(*_HOOKS), attrgetter(*(f"_global{hooks}" for hooks in _HOOKS))
 
 
 class NoRuleError(ValueError):
@@ -44,7 +46,7 @@ def layers_of(model: nn.Module, rules: Rules | None = None, name: str = "", stri
 
     Unless `strict`, a module that the rules do not cover is listed whole, with `NO_RULE`.
     """
-    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+    if any(_global_hooks_of(nn.modules.module)):
         raise NoRuleError("a hook is registered for all modules, and the rules would skip it", "remove it first")
     return list(_walk(model, name, RULES | _checked(rules) if rules else RULES, strict))
 
@@ -60,7 +62,7 @@ def _walk(
     module: nn.Module, name: str, rules: Mapping[type[nn.Module], Rule], strict: bool, extras: bool = True
 ) -> Iterator[Layer]:
     kind = type(module)
-    altered = any(getattr(module, hooks) for hooks in _HOOKS) or "forward" in vars(module)
+    altered = any(_hooks_of(module)) or "forward" in vars(module)
     if kind in rules and not altered:
         yield Layer(name, module, rules[kind], extras)
     elif kind.forward in (nn.Sequential.forward, MaskedSequential.forward) and not altered:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlp_torch import products
 from mlp_torch.activations import activation_of
 from mlp_torch.backprop.layers import ActivationRule, LinearRule
 from mlp_torch.backprop.points import MaxPoolRule
 from mlp_torch.backprop.registry import Layer
-from mlp_torch.backprop.rule import StockRule
+from mlp_torch.backprop.rule import Rule, StockRule
 from mlp_torch.backprop.sparse import LinearPoolRule
 
 
@@ -30,15 +31,16 @@ class SlopeRule(StockRule):
         return grad_a * slope
 
 
-SLOPE, LINEAR_POOL = SlopeRule(), LinearPoolRule()
+FASTER: dict[type, Rule] = {ActivationRule: SlopeRule(), LinearRule: LinearRule(products.linear, products.matmul)}
+LINEAR_POOL = LinearPoolRule()
 
 
 def shortened(layers: Sequence[Layer]) -> list[Layer]:
     """The same pass by the fastest rules. A rule of the user's own always stays."""
     found: list[Layer] = []
     for layer in layers:
-        found.append(layer._replace(rule=SLOPE) if type(layer.rule) is ActivationRule else layer)
-        if [type(each.rule) for each in found[-3:]] == [LinearRule, SlopeRule, MaxPoolRule]:
+        found.append(Layer(layer.name, layer.module, FASTER.get(type(layer.rule), layer.rule), layer.extras))
+        if type(layer.rule) is MaxPoolRule and [type(each.rule) for each in found[-3:-1]] == [LinearRule, SlopeRule]:
             together = nn.Sequential(*(each.module for each in found[-3:]))
             found[-3:] = [layer._replace(module=together, rule=LINEAR_POOL)]
     return found

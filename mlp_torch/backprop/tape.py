@@ -73,22 +73,25 @@ def run(
     layers: Sequence[Layer], loss: Layer, inputs: tuple[Tensor, ...], y: Tensor, to_input: bool = True
 ) -> tuple[list[Node], dict[Tensor, Tensor]]:
     """One whole pass: its nodes, and the gradient of each trainable parameter."""
-    nodes = forward(layers, inputs)
-    nodes += forward([loss], (nodes[-1].output if nodes else inputs[0], y))
+    nodes = forward(layers, inputs, (loss, y))
     return nodes, backward(nodes, torch.ones_like(nodes[-1].output), to_input)
 
 
 def _trainable_parameters(module: nn.Module) -> dict[str, Tensor]:
-    return {name: p for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    named = module.named_parameters(remove_duplicate=False) if module._modules else module._parameters.items()
+    return {name: p for name, p in named if p is not None and p.requires_grad}
 
 
-def forward(layers: Sequence[Layer], inputs: tuple[Tensor, ...]) -> list[Node]:
+def forward(
+    layers: Sequence[Layer], inputs: tuple[Tensor, ...], loss: tuple[Layer, Tensor] | None = None
+) -> list[Node]:
+    """A node for each layer, and then for the loss if one is given with its target."""
     nodes, x = [], inputs[0]
     for name, module, rule, extras in layers:
         given = (x, *inputs[1:]) if extras else (x,)
         x, saved = rule.forward(module, *given)
         nodes.append(Node(name, module, rule, given, x, saved, _trainable_parameters(module)))
-    return nodes
+    return [*nodes, *forward(loss[:1], (x, loss[1]))] if loss else nodes
 
 
 def backward(nodes: Sequence[Node], grad: Tensor, to_input: bool = True) -> dict[Tensor, Tensor]:

@@ -124,7 +124,7 @@ class Loop:
         index = self.job.training.index
         if index.is_cuda and len(index) > 1:  # one sort for all, as launches are what costs here
             return index.gather(1, torch.rand(index.shape, dtype=torch.float64, device=index.device).argsort(1))
-        return torch.stack([rows[torch.randperm(len(rows), device=index.device)] for rows in index])
+        return torch.stack([rows.index_select(0, torch.randperm(len(rows), device=index.device)) for rows in index])
 
     def _close_block(self, measured: list[list[float]], rates: list[float]) -> list[Epoch]:
         names, start = ["train_loss", *(self.scorer.names if self.scorer else [])], len(self.history)

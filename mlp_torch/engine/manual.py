@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,12 +13,15 @@ from mlp_torch.backprop.layers import bias_gradient, input_gradient, weight_grad
 from mlp_torch.backprop.registry import Layer, layers_of
 from mlp_torch.backprop.shortcuts import shortened
 from mlp_torch.engine.job import Job
+from mlp_torch.engine.masks import Masks
 from mlp_torch.engine.optimizers import flat_update
 from mlp_torch.engine.stack import ChunkLoss, Stack
 from mlp_torch.engine.step import Chunk
-from mlp_torch.products import Call, bind_product
+from mlp_torch.products import Call, bind_product, bind_row_sum
+from mlp_torch.softmax import short_rows
 
 ONE_THREAD_FLOPS = 4e6  # below this, waking a second thread costs a step more than it saves
+GATHERED_VALUES = 2**16
 
 
 class StackStep:
@@ -40,50 +44,57 @@ class StackStep:
         self.grad_zs = [buffer(layer.outputs) for layer in stack.layers]
 
     def bind(self, chunk: Chunk) -> Callable[[], None]:
-        loss = ChunkLoss(self.job, self.stack, chunk)
-        members = self.job.settings.members
+        layers, members, head = self.stack.layers, self.job.members, len(self.stack.layers) - 1
+        shape = (self.job.settings.members, chunk.batch)
         inputs, slopes, grad_zs = (
-            [buffer[: members * chunk.batch].unflatten(0, (members, chunk.batch)) for buffer in buffers]
+            [buffer[: math.prod(shape)].unflatten(0, shape) for buffer in buffers]
             for buffers in (self.inputs, self.slopes, self.grad_zs)
         )
-        head = len(inputs) - 1
-        hidden = [c for n in range(head) for c in self._forward(n, inputs[n], inputs[n + 1], slopes[n], grad_zs[n])]
-        backward, gathered = self._backward(inputs, slopes, grad_zs), inputs[0].flatten(0, 1)
-        calls: list[Call] = [loss.before]
-        for rows, rates, scores, targets, weights in zip(
-            chunk.rows, chunk.rates, loss.scores, loss.targets, loss.weights, strict=True
-        ):
-            calls += [partial(torch.index_select, self.stack.x, 0, rows.view(-1), out=gathered), *hidden]
-            calls += self._forward(head, inputs[head], scores, slopes[head], grad_zs[head])
-            calls += [partial(self._loss_gradient, scores, targets, weights, grad_zs[head]), *backward]
-            calls += flat_update(self.job.members, self.grads, rates, self.job.settings)
+        loss = ChunkLoss(self.job, self.stack, chunk, by_class=short_rows(grad_zs[head]))
+        grad_zs[head] = torch.empty_like(loss.scores[0])
+        masks = {n: Masks(grad_zs[n], chunk.steps, layer.dropout) for n, layer in enumerate(layers) if layer.dropout}
+        # Small batches are gathered many at a time. The products are bound once for each place that a batch can be in.
+        together = max(1, min(chunk.steps, GATHERED_VALUES // inputs[0].numel()))
+        gathered = inputs[0].new_empty(together, *inputs[0].shape) if together > 1 else inputs[0][None]
+        hidden = [self._forward(n, inputs[n], inputs[n + 1], slopes[n]) for n in range(1, head)]
+        later = [c for n in range(head, 0, -1) for c in self._backward(n, inputs[n], grad_zs, slopes)]
+        backward = [[*later, *self._backward(0, x, grad_zs, slopes)] for x in gathered]
+        calls: list[Call] = [loss.before, *(each.draw for each in masks.values())]
+        for step, (scores, targets, weights) in enumerate(zip(loss.scores, loss.targets, loss.weights, strict=True)):
+            if (place := step % together) == 0:
+                rows = chunk.rows[step : step + together]
+                calls.append(
+                    partial(torch.index_select, self.stack.x, 0, rows.view(-1), out=gathered[: len(rows)].flatten(0, 2))
+                )
+            values = [gathered[place], *inputs[1:], scores]
+            for n in range(head + 1):
+                calls += hidden[n - 1] if 0 < n < head else self._forward(n, values[n], values[n + 1], slopes[n])
+                if n in masks:
+                    calls += [partial(each.mul_, masks[n].windows[step]) for each in (values[n + 1], slopes[n])]
+            calls.append(partial(self._loss_gradient, scores, targets, weights, grad_zs[head]))
+            calls += [] if layers[head].plain else [partial(grad_zs[head].mul_, slopes[head])]
+            calls += [*backward[place], *flat_update(members, self.grads, chunk.rates[step], self.job.settings)]
         return partial(_call_each, [*calls, loss.after])
 
-    def _forward(self, n: int, x: Tensor, a: Tensor, slope: Tensor, spare: Tensor) -> list[Call]:
+    def _forward(self, n: int, x: Tensor, a: Tensor, slope: Tensor) -> list[Call]:
         layer, members = self.stack.layers[n], self.job.members
         bias = members.view(members.values, layer.bias) if layer.bias else None
         calls = bind_product(x, members.view(members.values, layer.weight).mT, a, bias)
-        if not layer.plain:
-            calls.append(partial(layer.activation.in_place, a, slope, *layer.option))
-        if layer.dropout:
-            calls.append(partial(_drop, a, slope, spare, layer.dropout))
-        return calls
+        return calls if layer.plain else [*calls, partial(layer.activation.in_place, a, slope, *layer.option)]
 
     def _loss_gradient(self, scores: Tensor, targets: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.mul(self.stack.formula.backward(scores, targets), weights, out=out)
 
-    def _backward(self, inputs: list[Tensor], slopes: list[Tensor], grad_zs: list[Tensor]) -> list[Call]:
-        members, calls = self.job.members, list[Call]()
-        for n, layer in reversed(list(enumerate(self.stack.layers))):
-            grad = grad_zs[n]
-            if not layer.plain:
-                calls.append(partial(grad.mul_, slopes[n]))  # ∂L/∂a becomes ∂L/∂z
-            calls += weight_gradient(inputs[n], grad, partial(bind_product, out=members.view(self.grads, layer.weight)))
-            if layer.bias:
-                calls.append(partial(bias_gradient, grad, members.view(self.grads, layer.bias)))
-            if n:  # nothing needs the gradient of the data
-                weight = members.view(members.values, layer.weight)
-                calls += input_gradient(weight, grad, partial(bind_product, out=grad_zs[n - 1]))
+    def _backward(self, n: int, x: Tensor, grad_zs: list[Tensor], slopes: list[Tensor]) -> list[Call]:
+        """From layer n's ∂L/∂z: its parameters' gradients, and the ∂L/∂z of the layer before it."""
+        layer, members, grad_z = self.stack.layers[n], self.job.members, grad_zs[n]
+        calls = weight_gradient(x, grad_z, partial(bind_product, out=members.view(self.grads, layer.weight)))
+        if layer.bias:
+            calls += bias_gradient(grad_z, partial(bind_row_sum, out=members.view(self.grads, layer.bias)))
+        if n:  # nothing needs the gradient of the data
+            slope = None if self.stack.layers[n - 1].plain else slopes[n - 1]
+            product = partial(bind_product, out=grad_zs[n - 1], times=slope)
+            calls += input_gradient(members.view(members.values, layer.weight), grad_z, product)
         return calls
 
 
@@ -120,15 +131,6 @@ class TapeStep:
 
 @torch.inference_mode()
 def _call_each(calls: list[Call]) -> None:
-    for call in calls:
-        call()
-
-
-def _drop(a: Tensor, slope: Tensor, mask: Tensor, rate: float) -> None:
-    """Dropout from 16 random bits per activation, drawn 64 at a time: several times cheaper than `bernoulli_`."""
-    dropped = min(round(rate * 2**16), 2**16 - 1)
-    bits = torch.empty(math.ceil(a.numel() / 4), dtype=torch.int64, device=a.device).random_(-(2**63), None)
-    torch.ge(bits.view(torch.int16)[: a.numel()].view(a.shape), dropped - 2**15, out=mask)
-    mask.mul_(2**16 / (2**16 - dropped))
-    a.mul_(mask)
-    slope.mul_(mask)
+    with np.errstate(all="ignore"):  # the loop itself reports an overflow
+        for call in calls:
+            call()

@@ -26,10 +26,11 @@ def rate_table(settings: Settings, first: int, count: int, steps: int, device: t
     ).float()
 
 
-def stock_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
+def stock_optimizer(parameters: Iterable[Tensor], settings: Settings, fused: bool = False) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
         return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=settings.decay)
-    return torch.optim.AdamW(parameters, settings.lr, (settings.momentum, settings.beta2), EPSILON, settings.decay)
+    betas = (settings.momentum, settings.beta2)
+    return torch.optim.AdamW(parameters, settings.lr, betas, EPSILON, settings.decay, fused=fused or None)
 
 
 def flat_update(members: Members, grads: Tensor, rates: Tensor, settings: Settings) -> list[Callable[[], object]]:

@@ -90,23 +90,26 @@ class ChunkLoss:
     """The part of the loss that need not be in the step, done for all of a chunk's steps at once.
 
     A step writes its `scores` and takes ∂L/∂scores = weights · backward(scores, targets).
-    Each of the three is (steps, members, B, K).
+    Each of the three is (steps, members, B, K). `by_class` stores them transposed, as softmax.py likes few classes.
     """
 
-    def __init__(self, job: Job, stack: Stack, chunk: Chunk) -> None:
+    def __init__(self, job: Job, stack: Stack, chunk: Chunk, by_class: bool = False) -> None:
         self.job, self.stack, self.chunk = job, stack, chunk
-        shape = (*chunk.rows.shape, stack.layers[-1].outputs)
-        self.scores, self.targets, self.weights = (stack.x.new_zeros(shape) for _ in range(3))
+        (*turns, batch), outputs = chunk.rows.shape, stack.layers[-1].outputs
+        self.scores, self.targets, self.weights = (
+            stack.x.new_zeros(*turns, outputs, batch).mT if by_class else stack.x.new_zeros(*turns, batch, outputs)
+            for _ in range(3)
+        )
 
     def before(self) -> None:
         steps, members, _, outputs = self.scores.shape
         y = self.job.training.y.index_select(0, self.chunk.rows.view(-1))
-        targets = self.stack.rule.targets(self.job.loss, self.scores.view(-1, outputs), y)
-        self.targets.view(-1, outputs).copy_(targets.dense)
+        targets = self.stack.rule.targets(self.job.loss, self.scores.new_empty(len(y), outputs), y)
+        self.targets.copy_(targets.dense.view(self.scores.shape))
         if targets.weight is None:
             self.weights.fill_(1)
         else:
-            self.weights.view(-1, outputs).copy_(targets.weight)
+            self.weights.copy_(targets.weight.expand(len(y), outputs).view(self.scores.shape))
         if self.job.loss.reduction == "mean":
             count = targets.divisor(steps * members)
             self.weights.div_(count.view(steps, members, 1, 1) if isinstance(count, Tensor) else count)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 
 from mlp_torch import checkpoint, losses
@@ -101,15 +102,8 @@ class MLPModule(LightningModule):
             for layer in self.model.modules() if len(y) == 1 else ():  # one row has no variance of its own
                 if isinstance(layer, nn.BatchNorm1d):
                     stack.enter_context(evaluating(layer))
-            if self.gradients == "manual":
-                scores = through_rules(layers_of(self.model), x, list(self.model.parameters()))
-            else:
-                scores = self.model(*x)
-        if self._manual_loss and not y.requires_grad:
-            loss = through_rules(layers_of(self.loss, name="loss"), (scores, y), list(self.loss.parameters()))
-        else:
-            loss = self.loss(scores, y)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(y))
+            loss = self._loss_of(x, y)
+        self._log_loss(loss.detach())
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
@@ -132,7 +126,7 @@ class MLPModule(LightningModule):
             optimizer = make_optimizer(parameters, lr=saved["lr"])
         else:
             settings = Settings(lr=saved["lr"], optimizer=saved["optimizer"], weight_decay=saved["weight_decay"])
-            optimizer = stock_optimizer(parameters, settings)
+            optimizer = stock_optimizer(parameters, settings, fused=self._may_fuse())
         if callable(make_scheduler):
             return {"optimizer": optimizer, "lr_scheduler": make_scheduler(optimizer)}
         if make_scheduler == "cosine":
@@ -149,6 +143,27 @@ class MLPModule(LightningModule):
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         checkpoint.require_format(content.get(checkpoint.FORMAT_KEY, checkpoint.FORMAT), "the checkpoint")
+
+    def _loss_of(self, x: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        if self.gradients != "manual":
+            return self.loss(self.model(*x), y)
+        if self._manual_loss and not y.requires_grad:
+            return through_rules(layers_of(self.model), x[0], x[1:], (layers_of(self.loss, name="loss")[0], y))
+        return self.loss(through_rules(layers_of(self.model), x[0], x[1:]), y)
+
+    def _log_loss(self, loss: Tensor) -> None:
+        """As `self.log(prog_bar=True)` would, which costs as much as a small network's whole step."""
+        if (trainer := self._trainer) is None or trainer.barebones:
+            return
+        trainer.callback_metrics["train_loss"] = trainer.logged_metrics["train_loss"] = loss
+        if trainer.progress_bar_callback:
+            trainer.progress_bar_metrics["train_loss"] = loss.item()
+        if (
+            trainer.loggers
+            and trainer._logger_connector.should_update_logs
+            and not trainer.fit_loop._should_accumulate()
+        ):
+            trainer._logger_connector.log_metrics({"train_loss": loss})
 
     def _require_finite_weights(self) -> None:
         if not torch.stack([p.detach().sum(dtype=torch.float32) for p in self.parameters()]).isfinite().all():
@@ -168,6 +183,13 @@ class MLPModule(LightningModule):
                 self.gradients = "manual"
                 with suppress(NoRuleError):
                     self._manual_loss = bool(layers_of(self.loss))
+
+    def _may_fuse(self) -> bool:
+        """Lightning cannot clip a fused optimizer's gradients in mixed precision, nor shard its work."""
+        trainer = self._trainer
+        if trainer is None or type(trainer.strategy) not in (SingleDeviceStrategy, DDPStrategy):
+            return False
+        return self.device.type in ("cpu", "cuda") and not (trainer.gradient_clip_val and "mixed" in trainer.precision)
 
     def _cosine(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
         steps = self.trainer.estimated_stepping_batches

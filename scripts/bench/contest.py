@@ -19,8 +19,6 @@ import torch
 from bench.work import Timer, Work
 from mlp_torch.products import linear
 
-STRETCH_SECONDS = 0.2
-
 
 class Contender(NamedTuple):
     """A function in this package that takes the work and returns a `Timer`. Only its own process imports it."""
@@ -52,13 +50,13 @@ def contenders_for(work: Work) -> tuple[dict[str, Contender], dict[str, Contende
     return {name: contender for name, contender in peers.items() if contender}, ours
 
 
-def in_turns(timers: Mapping[str, Timer], turns: int) -> dict[str, float]:
+def in_turns(timers: Mapping[str, Timer], turns: int, stretch: float = 0.1) -> dict[str, float]:
     """Each one's median seconds per epoch. A first turn, not counted unless it is the only one, sizes the stretches."""
     first = {name: statistics.median(timer(1)) for name, timer in timers.items()}
     laps: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(turns - 1):
         for name, timer in timers.items():
-            laps[name] += timer(max(1, round(STRETCH_SECONDS / first[name])))
+            laps[name] += timer(max(1, round(stretch / first[name])))
     return {name: statistics.median(times or [first[name]]) for name, times in laps.items()}
 
 

@@ -30,7 +30,8 @@ def report(usual: Work, turns: int, wanted: list[str]) -> None:
     works = {name: replace(work, device=usual.device, precision=usual.precision) for name, work in WORKLOADS.items()}
     for feature in wanted:
         for title, steps, timers in FEATURES[feature](works):
-            times = in_turns(timers, turns)
+            brief = feature in ("modules", "losses")  # many short turns follow a shared machine's moods best
+            times = in_turns(timers, 8 * turns, 0.003) if brief else in_turns(timers, turns)
             print(f"\n{title}: µs, and time over the first")
             for name, seconds in times.items():
                 print(

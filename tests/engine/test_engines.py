@@ -129,7 +129,7 @@ def test_manual_on_a_model_that_is_no_stack(device):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 def test_manual_through_onednn(monkeypatch):
-    monkeypatch.setattr(products, "_suits_onednn", lambda a, b: True)
+    monkeypatch.setattr(products, "_suits_onednn", lambda *operands: True)
     compare("manual", MLP([5, 37, 9, 3], "tanh"), *blobs(47), device="cpu")
 
 
