@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlp_torch import losses
     from mlp_torch.backprop import ManualBackward, Rule, backpropagate, register_rule
-    from mlp_torch.engine.loop import DivergedError
+    from mlp_torch.engine.course import DivergedError
     from mlp_torch.ensemble import Ensemble
     from mlp_torch.explain import check_gradients, draw, plots
     from mlp_torch.lightning.fitting import fit
@@ -39,7 +39,7 @@ __all__ = [
 # Each name is imported on first use, so `MLP` does not wait for Lightning, nor `--help` for torch.
 _HOMES = {
     "MLP": "mlp",
-    "DivergedError": "engine.loop",
+    "DivergedError": "engine.course",
     "Ensemble": "ensemble",
     "ManualBackward": "backprop",
     "MaskedMaxPool": "masked",

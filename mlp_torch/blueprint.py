@@ -8,6 +8,7 @@ from torch import nn
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.ensemble import Ensemble
 from mlp_torch.losses import TRAINABLE
+from mlp_torch.memory import require_memory
 from mlp_torch.mlp import MLP
 from mlp_torch.pointnet import PointNet
 
@@ -42,6 +43,18 @@ def build_model(blueprint: Blueprint) -> nn.Module:
     dtype = _DTYPES[arguments.pop("dtype")]
     with torch.random.fork_rng([]):
         return _MODELS[kind](**arguments).to(dtype)
+
+
+def restored(blueprint: Blueprint, weights: dict[str, torch.Tensor]) -> nn.Module:
+    """The network with those weights. Nothing is allocated until they are known to be the ones that it describes."""
+    with torch.device("meta"):
+        expected = build_model(blueprint).state_dict()
+    for name in expected.keys() | weights.keys():
+        if name not in expected or name not in weights or weights[name].shape != expected[name].shape:
+            raise ValueError(f"the weights and the layers' sizes disagree at {name!r}")
+    require_memory(sum(tensor.nbytes for tensor in expected.values()), "its weights", "load it on a larger machine")
+    (model := build_model(blueprint)).load_state_dict(weights)
+    return model
 
 
 def describe_loss(loss: nn.Module) -> Blueprint | None:

@@ -2,12 +2,15 @@
 
 import os
 import uuid
+import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
 FORMAT = 1
 FORMAT_KEY = "mlp_torch_format"
@@ -21,7 +24,11 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         )
     with open(path, "rb") as file:
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            if zipfile.ZipFile(file).testzip():  # torch itself would read changed numbers without a word
+                raise ValueError("a checksum is wrong")
+            file.seek(0)
+            with warnings.catch_warnings(action="ignore"):
+                content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged file can fail anywhere in the reader
             raise ValueError(
                 f"{str(path)!r} is damaged, or is not a checkpoint of tensors and plain values; "
@@ -34,13 +41,28 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def require_format(found: object, name: str) -> None:
-    if found != FORMAT:
+    if type(found) is not int or found != FORMAT:
         raise ValueError(f"{name} has format {found!r} and this version reads format {FORMAT}; upgrade mlp_torch")
 
 
 def write(content: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    with replacing(path, "wb") as file:
+    with replacing(path, "wb") as file, serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
         torch.save({FORMAT_KEY: FORMAT, **content}, file)
+
+
+@contextmanager
+def incomplete(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Around code that takes a checkpoint's content apart, where a wrong value can fail in any way."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        raise ValueError(f"{str(path)!r} is incomplete or altered ({cause}); use the one that `train` wrote") from error
+
+
+def partials(path: Path) -> list[Path]:
+    """What `replacing` left beside `path` if its process was killed."""
+    return list(path.parent.glob(f".{path.name}." + "[0-9a-f]" * 8))
 
 
 @contextmanager

@@ -23,8 +23,10 @@ class Ensemble(nn.Module):
         scores = torch.stack([member(*inputs, **named) for member in self.members])  # (members, ..., K)
         if self.link == "softmax":
             return scores.log_softmax(-1).logsumexp(0) - math.log(len(self.members))
-        if self.link == "sigmoid":  # ln(Σ p / Σ (1 − p))
-            return functional.logsigmoid(scores).logsumexp(0) - functional.logsigmoid(-scores).logsumexp(0)
+        if self.link == "sigmoid":  # ln(Σ p / Σ (1 − p)); ONNX would take `logsigmoid` in two steps, and overflow
+            return (-functional.softplus(-scores, 1, 40)).logsumexp(0) - (
+                -functional.softplus(scores, 1, 40)
+            ).logsumexp(0)
         return scores.mean(0)
 
 

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import nn
 
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.checks import number, one_of, whole
 from mlp_torch.masked import MaskedSequential
+from mlp_torch.memory import require_memory
 
 
 class Sliceable(nn.Sequential):
@@ -54,6 +56,8 @@ class MLP(Sliceable):
         activation = one_of("activation", activation, ACTIVATIONS)
         dropout = number("dropout", dropout, below=1)
         norm = None if norm is None else one_of("norm", norm, self.NORMS)
+        total = count_parameters(sizes).total
+        require_memory(4 * total, f"{total:,} parameters", "use narrower layers", torch.get_default_device())
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(sizes[:-1]):
             layers.append(nn.Linear(inputs, outputs, bias=bias and norm != "batch"))

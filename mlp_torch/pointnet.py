@@ -69,8 +69,9 @@ class PointNet(Sliceable, MaskedSequential):
         norm = None if norm is None else one_of("norm", norm, NORM_NAMES)
         shared = SharedMLP(point_sizes, activation, None if norm == "head" else norm, bias)
         head = MLP(head_sizes, activation, dropout, "batch" if norm == "head" else norm, bias)
-        augment, arguments = Augment(rotate, jitter, normals), head.arguments | {"norm": norm}
-        point_sizes, head_sizes = shared.arguments["sizes"], arguments.pop("sizes")
+        augment, arguments = Augment(rotate, jitter, normals), dict(head.arguments, norm=norm)
+        del arguments["sizes"]
+        point_sizes, head_sizes = list(shared.arguments["sizes"]), list(head.arguments["sizes"])
         if point_sizes[-1] != head_sizes[0]:
             raise ValueError(
                 f"head_sizes must start with the last of point_sizes, {point_sizes[-1]}, which is the width that is "

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch import checkpoint
-from mlp_torch.blueprint import build_model, describe_model
+from mlp_torch.blueprint import describe_model, restored
 from mlp_torch.data import sources
 from mlp_torch.data.clouds.scaling import CloudScaler
+from mlp_torch.data.disk import stored
 from mlp_torch.data.encoder import Encoder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.scaling import Scaler
 from mlp_torch.data.targets import Classes, Numbers, target_coder
-from mlp_torch.data.tensors import as_tensor
+from mlp_torch.export import export
 from mlp_torch.losses import TRAINABLE
 from mlp_torch.recipe import Reading
 from mlp_torch.runtime import arguments, evaluating, rows_at_once
@@ -61,9 +62,9 @@ class Predictor(nn.Module):
         """Data of the kind that it was trained on; of a named set, the test split."""
         return sources.read(source, True, reading.data_dir, labelled, clouds=False)
 
-    def rows(self, x: Any) -> Tensor:
-        """x as one checked tensor, still unscaled."""
-        return self.scaler.checked(x if isinstance(x, Tensor) and x.shape[:1] == (0,) else as_tensor("x", x))
+    def rows(self, x: Any) -> Any:
+        """x as a tensor, or as `DiskRows`, checked and still unscaled."""
+        return self.scaler.checked(x if isinstance(x, Tensor) and x.shape[:1] == (0,) else stored("x", x))
 
     def inputs(self, rows: Tensor) -> tuple[Tensor, ...]:
         """The network's arguments for those rows."""
@@ -92,6 +93,19 @@ class Predictor(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         checkpoint.write(self.content(), path)
 
+    def export(self, path: str | os.PathLike[str], dtype: str | None = None) -> None:
+        """As an ONNX graph (.onnx) or a plain `state_dict` (.pt), with a JSON file beside it on how to use it."""
+        export(self, path, dtype)
+
+    def example(self, rows: int) -> Tensor:
+        """So many ordinary rows of input."""
+        return self.scaler.example().expand(rows, *self.scaler.example().shape).clone()
+
+    def try_out(self) -> None:
+        """Raise unless the parts fit together."""
+        outputs = self.outputs(self.example(1))
+        self.score(outputs, self.targets.decode(outputs))
+
     def _outputs(self, x: Tensor) -> Tensor:
         return self.model(*self.inputs(x))
 
@@ -112,18 +126,22 @@ def load(path: str | os.PathLike[str]) -> Predictor:
     content = checkpoint.read(path)
     if "hyper_parameters" in content:
         raise ValueError(f"{str(path)!r} was saved by a Lightning Trainer; open it with MLPModule.load_from_checkpoint")
-    try:
-        model = build_model(content["model"])
-        model.load_state_dict(content["weights"])
-        rest = (model, target_coder(content["targets"]), content["loss"])
-        if "points" in content["features"]:
-            from mlp_torch.cloud_predictor import CloudPredictor
+    with checkpoint.incomplete(path):
+        predictor = _predictor(content, restored(content["model"], content["weights"])).eval()
+        if not all(tensor.isfinite().all() for tensor in predictor.state_dict().values()):
+            raise ValueError("it holds numbers that are not finite")
+        predictor.try_out()
+    return predictor
 
-            return CloudPredictor(CloudScaler(**content["features"]), *rest).eval()
-        if "table" not in content:
-            return Predictor(Scaler(**content["features"]), *rest).eval()
+
+def _predictor(content: dict[str, Any], model: nn.Module) -> Predictor:
+    rest = (model, target_coder(content["targets"]), content["loss"])
+    if "table" in content:
         from mlp_torch.table_predictor import Schema, TablePredictor  # only tables wait for pyarrow
 
-        return TablePredictor(Encoder(**content["features"]), *rest, Schema.of(content["table"])).eval()
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(f"{str(path)!r} is incomplete ({error}); use the model.ckpt that `train` wrote") from error
+        return TablePredictor(Encoder(**content["features"]), *rest, Schema.of(content["table"]))
+    if "points" in content["features"]:
+        from mlp_torch.cloud_predictor import CloudPredictor
+
+        return CloudPredictor(CloudScaler(**content["features"]), *rest)
+    return Predictor(Scaler(**content["features"]), *rest)

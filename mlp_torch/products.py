@@ -43,7 +43,8 @@ def bind_product(
         calls = [partial(left.numpy().dot, right.numpy(), result.numpy())]
         calls += [] if bias is None else [partial(out[0].add_, bias[0])]
     else:
-        calls = [partial(*((torch.mm,) if bias is None else (torch.addmm, bias[0])), a[0], b[0], out=out[0])]
+        add = partial(torch.mm) if bias is None else partial(torch.addmm, bias[0])
+        calls = [partial(add, a[0], b[0], out=out[0])]
     return calls if times is None else [*calls, partial(out.mul_, times)]
 
 

@@ -118,7 +118,9 @@ class Recipe(Settings, Columns, Clouds):
     loss: str | None = option(None, ", ".join(LOSS_NAMES) + "; by default chosen for the task")
     class_weight: str | None = option(None, "balanced makes every class count equally")
     precision: str = option("tf32", "of matrix products on a GPU: tf32, or the slower float32")
-    batch_size: int = option(None, _by_data("batch_size", "rows per step"))
+    devices: int = option(1, "train on this many GPUs, or CPU processes, of each machine")
+    nodes: int = option(1, "and on this many machines, under torchrun or SLURM")
+    batch_size: int = option(None, _by_data("batch_size", "rows per step, on all devices together"))
     lr: float = option(None, _by_data("lr", "the peak learning rate"))
     beta2: float = option(None, _by_data("beta2", "AdamW's second beta"))
 
@@ -149,6 +151,11 @@ class Recipe(Settings, Columns, Clouds):
             self.loss = "zero_one" if zero_one else one_of("loss", self.loss, LOSS_NAMES)
         self.class_weight = self.class_weight and one_of("class_weight", self.class_weight, ("balanced",))
         self.precision = one_of("precision", self.precision, ("tf32", "float32"))
+        self.devices, self.nodes = whole("devices", self.devices), whole("nodes", self.nodes)
+        if self.devices * self.nodes > 1:
+            self.stream = True
+            if ":" in self.device:
+                raise ValueError(f"--device {self.device} is one GPU; choose several with CUDA_VISIBLE_DEVICES instead")
         for declared in () if self.is_table else fields(Columns):
             if declared.name != "data_dir" and getattr(self, declared.name):
                 raise ValueError(f"--{declared.name.replace('_', '-')} is for a table; name its target with --target")

@@ -42,6 +42,7 @@ class Settings:
     seed: int = option(0, "decides the validation rows, the row order and dropout")
     engine: str = option("auto", ", ".join(ENGINES))
     device: str = option("auto", "auto, cpu, cuda or cuda:N")
+    stream: bool = option(False, "read the data a batch at a time, as is done anyway if it is too large for the device")
 
     def __post_init__(self) -> None:
         self.epochs = None if self.epochs is None else whole("epochs", self.epochs)
@@ -58,7 +59,7 @@ class Settings:
         self.members = whole("members", self.members)
         self.seed = whole("seed", self.seed, least=0)
         self.engine = one_of("engine", self.engine, ENGINES)
-        self.device = str(self.device)
+        self.device, self.stream = str(self.device), bool(self.stream)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, got {self.device!r}")
 

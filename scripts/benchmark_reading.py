@@ -36,7 +36,7 @@ def write(path: Path, rows: int) -> None:
 def measure(path: Path) -> None:
     warnings.simplefilter("ignore", UserWarning)
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    encoded = Training(Recipe(data=str(path), target="c29", device="cpu")).loop.job.training.x[0].nbytes
+    encoded = 4 * Training(Recipe(data=str(path), target="c29", device="cpu")).course.job.training.x[0].shape.numel()
     ours, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     start = time.perf_counter()
     frame = pd.read_csv(path)

@@ -22,7 +22,14 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and the arguments of its module's `run`."""
     parser = Parser(prog="mlp-torch", description="Train multilayer perceptrons on a hand-derived backward pass.")
     commands = parser.add_subcommands(dest="command")
-    makers = {"train": _train, "evaluate": _evaluate, "predict": _predict, "check": _check, "graph": _graph}
+    makers = {
+        "train": _train,
+        "evaluate": _evaluate,
+        "predict": _predict,
+        "export": _export,
+        "check": _check,
+        "graph": _graph,
+    }
     for name, make in makers.items():
         commands.add_subcommand(name, command := make(), help=command.description)
     commands.add_subcommand("plot", plot := Parser(description="Save a plot."), help=plot.description)
@@ -83,6 +90,17 @@ def _predict() -> Parser:
     parser.add_argument("--out", type=str | None, help="the file to write; by default stdout")
     parser.add_argument("--proba", action="store_true", help="add each class's probability")
     parser.add_argument("--keep", type=str, nargs="+", default=[], help="a table's columns to copy beside them")
+    return parser
+
+
+def _export() -> Parser:
+    parser = Parser(description="Write a saved model as ONNX or as a plain state_dict, to use without this package.")
+    parser.add_argument("checkpoint", type=str, help="a run's model.ckpt")
+    parser.add_argument("--out", type=str | None, help="an .onnx or a .pt file; by default beside the checkpoint")
+    parser.add_argument("--format", choices=("onnx", "state_dict"), help="by default as --out ends, else onnx")
+    parser.add_argument(
+        "--dtype", type=str | None, help="of the graph's input: float32, or float64 where data needs it"
+    )
     return parser
 
 

@@ -29,7 +29,7 @@ def run(
                 predictor = load(checkpoint)
                 examples = predictor.read(data, reading or Reading())
                 if kind == "boundary":
-                    plots.boundary(predictor, examples.x, figures.truth_of(predictor, examples), ax)
+                    plots.boundary(predictor, examples.x[:], figures.truth_of(predictor, examples), ax)
                 else:
                     figures.answers(predictor, examples, ax)
     print(out)

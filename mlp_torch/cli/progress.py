@@ -8,14 +8,14 @@ from lightning.pytorch import Callback
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from mlp_torch.engine.loop import Loop
+from mlp_torch.engine.course import Course
 
 LINE_SECONDS = 10.0
 
 
 class EpochProgress(Callback):
-    def __init__(self, loop: Loop) -> None:
-        self.loop, self.printed_at = loop, -LINE_SECONDS
+    def __init__(self, course: Course) -> None:
+        self.course, self.printed_at = course, -LINE_SECONDS
         console = Console(stderr=True)
         columns = (
             "epoch",
@@ -25,23 +25,25 @@ class EpochProgress(Callback):
             TextColumn("{task.description}"),
         )
         self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-        self.task = self.bar.add_task("", total=loop.job.epochs, completed=len(loop.history))
+        self.task = self.bar.add_task("", total=course.job.epochs, completed=len(course.history))
         self.live = console.is_interactive
 
     def on_train_start(self, *_: Any) -> None:
         if self.live:
             self.bar.start()
 
-    def on_train_epoch_end(self, *_: Any) -> None:
-        last = self.loop.history[-1]
+    def on_train_batch_end(self, *_: Any) -> None:
+        if len(self.course.history) == self.bar.tasks[0].completed:
+            return
+        last = self.course.history[-1]
         text = f"loss {last['train_loss']:.4g}"
         if "val_accuracy" in last:
             text += f", validation accuracy {last['val_accuracy']:.1%}"
         elif "val_loss" in last:
             text += f", validation loss {last['val_loss']:.4g}"
         self.bar.update(self.task, completed=last["epoch"], description=text)
-        if not self.live and (self.loop.finished or time.monotonic() - self.printed_at >= LINE_SECONDS):
-            print(f"epoch {last['epoch']}/{self.loop.job.epochs}: {text}", file=sys.stderr)
+        if not self.live and (self.course.finished or time.monotonic() - self.printed_at >= LINE_SECONDS):
+            print(f"epoch {last['epoch']}/{self.course.job.epochs}: {text}", file=sys.stderr)
             self.printed_at = time.monotonic()
 
     def on_train_end(self, *_: Any) -> None:

@@ -1,11 +1,13 @@
 """`mlp-torch train`."""
 
+import re
 import shlex
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,12 @@ from mlp_torch.cli.report import beats_constant, lines, score_text
 from mlp_torch.data.sources import name_of
 from mlp_torch.data.tables.names import listed
 from mlp_torch.data.targets import Classes
+from mlp_torch.engine.course import DivergedError
+from mlp_torch.lightning.cluster import Cluster
+from mlp_torch.lightning.folder import RunFolder, claimed
 from mlp_torch.lightning.run import Run
-from mlp_torch.lightning.training import OUT_OF_FOLD
+from mlp_torch.lightning.trainer import run_course
+from mlp_torch.lightning.training import OUT_OF_FOLD, Training
 from mlp_torch.mlp import count_parameters
 from mlp_torch.recipe import TASKS, Recipe
 
@@ -25,16 +31,23 @@ MOST_LISTED = 100  # columns
 
 
 def run(recipe: Recipe, out: str | None, resume: bool) -> int:
-    with _gpu_precision(recipe.precision):
-        training = Run(recipe, Path(out).expanduser() if out else None, resume)
-        print(_plan(training), file=sys.stderr)
-        start = time.perf_counter()
-        interruption = training.train([EpochProgress(training.loop)])
-        seconds = time.perf_counter() - start
-    folder = training.folder
+    cluster = Cluster.of(recipe)
+    with _gpu_precision(recipe.precision), _reporting_lost_processes(cluster):
+        if not cluster.is_first:
+            with warnings.catch_warnings(action="ignore"), suppress(DivergedError):  # the first process reports both
+                run_course(Training(recipe, cluster=cluster).course, cluster=cluster)
+            return 0
+        with claimed(out, recipe.data, resume) as folder:
+            saved = Run(training := Training(recipe, cluster=cluster), folder)
+            print(_plan(training), file=sys.stderr)
+            start = time.perf_counter()
+            interruption = saved.train([EpochProgress(training.course)])
+            seconds = time.perf_counter() - start
     if interruption:
         again = _command("train", "--config", folder.config, "--out", folder.path, "--resume")
-        print(f"stopped after epoch {len(training.loop.history)}, and saved. To continue: {again}", file=sys.stderr)
+        epochs, steps = divmod(training.course.taken, training.course.job.steps_per_epoch)
+        place = f"step {steps:,} of epoch {epochs + 1}" if steps else f"epoch {epochs}"
+        print(f"stopped after {place}, and saved. To continue: {again}", file=sys.stderr)
         return 128 + interruption
     scores = training.scores()
     print(
@@ -44,7 +57,7 @@ def run(recipe: Recipe, out: str | None, resume: bool) -> int:
                 "trained": _course(training, seconds),
                 **_score_lines(scores, recipe.members),
                 "files": f"{folder.path} ({', '.join(file.name for file in folder.files)})",
-                "next": _next_command(training),
+                "next": _next_command(recipe, folder),
             }
         )
     )
@@ -73,7 +86,18 @@ def _gpu_precision(precision: str) -> Iterator[None]:
         matmul.allow_tf32 = before
 
 
-def _plan(training: Run) -> str:
+@contextmanager
+def _reporting_lost_processes(cluster: Cluster) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if cluster.size == 1 or not re.search("gloo|NCCL|Connection|socket", str(error), re.IGNORECASE):
+            raise
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise OSError(f"lost touch with the run's other processes ({cause}); continue with --resume") from error
+
+
+def _plan(training: Training) -> str:
     recipe, targets, table = training.recipe, training.targets, training.table
     task, split = targets.task, training.split
     if isinstance(targets, Classes):
@@ -89,7 +113,7 @@ def _plan(training: Run) -> str:
         _, points, channels = training.examples.x.shape
         data += f"\nclouds of up to {points:,} points with {channels} channels, whose order is ignored"
         data += " (else pass --model mlp)" if Path(recipe.data).suffix.lower() == ".npz" else ""
-    model: Any = training.loop.job.model
+    model: Any = training.course.job.model
     sizes = ("-".join(map(str, widths)) for name, widths in model.arguments.items() if name.endswith("sizes"))
     network = f"{'PointNet ' * recipe.is_clouds}{', max, '.join(sizes)}, {count_parameters(model).total:,} parameters"
     return lines(
@@ -115,33 +139,33 @@ def _columns(readings: dict[str, str]) -> str:
     return "\n".join([*rows, "(overrule with --drop, --numbers, --categories or --dates)"])
 
 
-def _engine(training: Run) -> str:
-    loop, device = training.loop, training.loop.job.device
+def _engine(training: Training) -> str:
+    course, device = training.course, training.course.job.device
     place = (
         f"{device}, {torch.cuda.get_device_name(device)}, {training.recipe.precision}"
         if device.type == "cuda"
-        else device
+        else str(device)
     )
-    return f"{loop.step.name} on {place} ({loop.reason})"
+    place = f"{place}, {training.cluster.size} processes" if training.cluster.size > 1 else place
+    return f"{course.engine} on {place} ({course.reason})"
 
 
-def _course(training: Run, seconds: float) -> str:
-    loop = training.loop
-    text = f"to epoch {len(loop.history)} of {loop.job.epochs} in {seconds:.1f} s"
-    if loop.scorer:
-        text += f"; kept epoch {', '.join(map(str, loop.best.epoch.tolist()))}, chosen on the validation rows"
+def _course(training: Training, seconds: float) -> str:
+    course = training.course
+    text = f"to epoch {len(course.history)} of {course.job.epochs} in {seconds:.1f} s"
+    if course.scorer:
+        text += f"; kept epoch {', '.join(map(str, course.best.epoch.tolist()))}, chosen on the validation rows"
     return text
 
 
-def _next_command(training: Run) -> str:
-    recipe = training.recipe
+def _next_command(recipe: Recipe, folder: RunFolder) -> str:
     place = [
         word
         for name in ("data_dir", "sheet", "encoding")
         if (value := getattr(recipe, name))
         for word in (f"--{name.replace('_', '-')}", value)
     ]
-    return _command("predict", training.folder.model, recipe.test or recipe.data, *place, "--out", "predictions.csv")
+    return _command("predict", folder.model, recipe.test or recipe.data, *place, "--out", "predictions.csv")
 
 
 def _command(*words: object) -> str:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlp_torch.data.memory import require_memory
 from mlp_torch.data.scaling import in_blocks
 
 BINS = 16
@@ -74,19 +73,25 @@ class Encoder(nn.Module):
         z = ((x - self.median) / self.spread).nan_to_num(0.0).clamp(-1e15, 1e15).float()
         sources = torch.cat([z, z * (1 + (z / CLIP) ** 2).rsqrt(), x.isnan().float()], 1)
         gain, offset, low, high = self.lines
-        encoded = sources.gather(1, self.source.expand(len(x), -1)).mul_(gain).add_(offset).clamp_(low, high)
+        encoded = sources.gather(1, self.source.expand(x.shape[0], -1)).mul_(gain).add_(offset).clamp_(low, high)
         encoded[:, self.numeric :].eq_(0)
         return encoded
 
     def apply_to(self, x: Tensor) -> Tensor:
-        remedy = "leave columns out with --drop, or train on a sample of the rows"
-        require_memory(4 * len(x) * self.width, f"{len(x):,} rows of {self.width:,} encoded columns", remedy)
         return in_blocks(self, x, self.width)
 
-    def checked(self, x: Tensor, name: str = "x") -> Tensor:
+    def checked(self, x: Any, name: str = "x") -> Any:
         if x.shape[1:] != self.shape:
             raise ValueError(f"this model was trained on a table, so {name} must be a DataFrame or a table's path")
         return x
+
+    @property
+    def needs_float64(self) -> bool:
+        """Always: where a value is common, a ramp is steep enough to tell it from its rounded self."""
+        return True
+
+    def example(self) -> Tensor:
+        return self.median
 
     def describe(self) -> dict[str, Any]:
         return {**{name: tensor.cpu() for name, tensor in self.named_buffers()}, "numeric": self.numeric}

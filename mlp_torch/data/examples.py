@@ -1,16 +1,16 @@
 """What every source of data gives."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 
 @dataclass
 class Examples:
     """Rows as they came, unscaled."""
 
-    x: Tensor
+    x: Any  # a tensor, or `DiskRows`
     y: np.ndarray | None  # None where only predictions are wanted
     image: bool = False  # the columns are pixels, on one scale
     names: list[str] | None = None  # of the classes 0, 1, 2…

@@ -7,17 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from mlp_torch.data.disk import VALUES_AT_ONCE, Stored, blocks, gathered
 from mlp_torch.data.tensors import require_finite
 
-VALUES_AT_ONCE = 2**20
+FAR = 100  # spreads from 0, beyond which float32 blurs numbers by 1e-5 of their spread
 
 
-def in_blocks(encode: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-    """All of x, encoded, in float32, without ever holding a second copy or one in float64."""
-    encoded, rows = torch.empty(len(x), width, dtype=torch.float32), max(1, VALUES_AT_ONCE // width)
-    for part, out in zip(x.split(rows), encoded.split(rows), strict=True):
-        out.copy_(encode(part))
-    return encoded
+def in_blocks(encode: Callable[[Tensor], Tensor], x: Stored, *row: int) -> Tensor:
+    """All of x, encoded as rows of that shape, in float32, without ever holding a second copy or one in float64."""
+    return gathered(map(encode, blocks(x, math.prod(row))), torch.empty(len(x), *row, dtype=torch.float32))
 
 
 class Scaler(nn.Module):
@@ -36,15 +34,22 @@ class Scaler(nn.Module):
         self.register_buffer("scale", scale)
 
     @classmethod
-    def fit(cls, x: Tensor, rows: Tensor, together: bool = False) -> Self:
+    def fit(cls, x: Stored, rows: Tensor, together: bool = False) -> Self:
         """Fit on those rows of x. `together` gives all columns one mean and scale, as suits an image's pixels."""
-        flat = x.reshape(len(x), -1)
-        parts = rows.split(max(1, VALUES_AT_ONCE // flat.shape[1]))
-        origin = flat[rows[0]].double()  # measured from here, a constant column's mean is exact and its variance 0
-        mean = origin + torch.stack([(flat[part].double() - origin).sum(0) for part in parts]).sum(0) / len(rows)
+        parts = rows.split(max(1, VALUES_AT_ONCE // x.shape[1:].numel()))
+
+        def average(term: Callable[[Tensor], Tensor]) -> Tensor:
+            return torch.as_tensor(sum(term(x[part].reshape(len(part), -1).double()).sum(0) for part in parts)) / len(
+                rows
+            )
+
+        origin = (
+            x[rows[:1]].double().flatten()
+        )  # measured from here, a constant column's mean is exact and its variance 0
+        mean = origin + average(lambda flat: flat - origin)
         if together:
             mean = mean.mean().expand_as(mean).clone()
-        variance = torch.stack([(flat[part].double() - mean).square_().sum(0) for part in parts]).sum(0) / len(rows)
+        variance = average(lambda flat: (flat - mean).square_())
         if together:
             variance = variance.mean().expand_as(variance)
         if not variance.isfinite().all():
@@ -58,18 +63,25 @@ class Scaler(nn.Module):
     def restore(self, scaled: Tensor) -> Tensor:
         return scaled * self.scale + self.mean
 
-    def apply_to(self, x: Tensor) -> Tensor:
+    def apply_to(self, x: Stored) -> Tensor:
         return in_blocks(self, x, self.width)
 
-    def checked(self, x: Tensor, name: str = "x") -> Tensor:
+    def checked(self, x: Any, name: str = "x") -> Any:
         """x, if its rows have the training rows' shape, or that shape flattened. Axes of length 1 do not matter."""
         found, trained = ([n for n in shape if n != 1] for shape in (x.shape[1:], self.shape))
         if found != trained and not (math.prod(found) == self.width and min(len(found), len(trained)) <= 1):
-            hint = f"for a single row, pass {name}[None]" if x.numel() == self.width else "use the same columns"
+            hint = f"for a single row, pass {name}[None]" if x.shape.numel() == self.width else "use the same columns"
             raise ValueError(
                 f"each row of {name} must have the shape {self.shape} as in training, got {tuple(x.shape[1:])}; {hint}"
             )
-        return require_finite(name, x)
+        return require_finite(name, x) if isinstance(x, Tensor) else x
+
+    @property
+    def needs_float64(self) -> bool:
+        return bool((self.mean.abs() > FAR * self.scale).any())
+
+    def example(self) -> Tensor:
+        return self.mean.view(self.shape)
 
     def describe(self) -> dict[str, Any]:
         return {"shape": list(self.shape), "mean": self.mean.cpu(), "scale": self.scale.cpu()}

@@ -95,18 +95,27 @@ class Classes:
         hits = [nn.functional.one_hot(i, max(w, 2))[:, -w:] for i, w in zip(indices.T, self.widths, strict=True)]
         return torch.cat(hits, 1)
 
+    def choices(self, scores: Tensor) -> Tensor:
+        """Each answer's place among its target's labels: (rows, targets)."""
+        return torch.stack([part.argmax(1) for part in self._per_label(scores)], 1)
+
     def decode(self, scores: Tensor) -> np.ndarray:
         columns = [
-            np.array(labels)[((part[:, 0] > 0).long() if part.shape[1] == 1 else part.argmax(1)).numpy()]
-            for labels, part in zip(self.labels, scores.split(self.widths, 1), strict=True)
+            np.array(labels)[chosen] for labels, chosen in zip(self.labels, self.choices(scores).T.numpy(), strict=True)
         ]
         return np.stack(columns, 1) if self.several else columns[0]
 
+    def distributions(self, scores: Tensor, link: str) -> list[Tensor]:
+        """One-versus-rest probabilities are divided by their sum, which the softmax of their logarithms does."""
+        return [(-nn.functional.softplus(-s) if link == "sigmoid" else s).softmax(1) for s in self._per_label(scores)]
+
     def probabilities(self, scores: Tensor, link: str) -> np.ndarray | list[np.ndarray]:
-        parts = [torch.cat([-s, s], 1) if s.shape[1] == 1 else s for s in scores.split(self.widths, 1)]
-        # One-versus-rest probabilities are divided by their sum, which the softmax of their logarithms does.
-        found = [(nn.functional.logsigmoid(s) if link == "sigmoid" else s).softmax(1).numpy() for s in parts]
+        found = [each.numpy() for each in self.distributions(scores, link)]
         return found if self.several else found[0]
+
+    def _per_label(self, scores: Tensor) -> list[Tensor]:
+        """For each target, a score for each of its labels."""
+        return [torch.cat([-s, s], 1) if s.shape[1] == 1 else s for s in scores.split(self.widths, 1)]
 
     def truth(self, y: np.ndarray) -> np.ndarray:
         """y in the form of predictions: (rows, targets). It may have a few labels that training did not."""

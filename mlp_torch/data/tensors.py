@@ -39,14 +39,19 @@ def require_finite_inputs(name: str, inputs: tuple[Tensor, ...]) -> tuple[Tensor
     return inputs
 
 
-def require_finite(name: str, value: Tensor) -> Tensor:
-    """`value`, unless it holds NaN or an infinity. Where it does not, no array of its size is made."""
-    if value.is_floating_point() and not torch.stack(value.aminmax()).isfinite().all():
+def require_finite(name: str, value: Tensor, places: Tensor | None = None) -> Tensor:
+    """`value`, unless it holds NaN or an infinity. Where it does not, no array of its size is made.
+
+    `places` are its rows' numbers, if it is part of something larger.
+    """
+    if value.is_floating_point() and value.numel() and not torch.stack(value.aminmax()).isfinite().all():
         bad = (~value.isfinite()).reshape(len(value), -1)
         rows = bad.any(1).nonzero()[:, 0]
         column = int(bad[rows[0]].nonzero()[0])
         found = "NaN" if value[rows[0]].reshape(-1)[column].isnan() else f"infinity (or too much for {value.dtype})"
-        place = f"row {int(rows[0])}" + (f", column {column}" if value.ndim > 1 else "")
-        others = f" ({len(rows):,} rows are affected)" if len(rows) > 1 else ""
+        place = f"row {int(rows[0] if places is None else places[rows[0]])}" + (
+            f", column {column}" if value.ndim > 1 else ""
+        )
+        others = f" ({len(rows):,} rows are affected)" if len(rows) > 1 and places is None else ""
         raise ValueError(f"{name} holds {found} at {place}, counting from 0{others}; fill in or drop such rows")
     return value

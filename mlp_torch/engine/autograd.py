@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mlp_torch.engine.job import Job
-from mlp_torch.engine.optimizers import stock_optimizer
+from mlp_torch.engine.optimizers import member_optimizer, set_step
 from mlp_torch.engine.step import Chunk
 
 
@@ -18,21 +18,12 @@ class AutogradStep:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.optimizers = [self._optimizer(member) for member in range(job.settings.members)]
+        self.optimizers = [
+            member_optimizer(job.members, [member], job.settings) for member in range(job.settings.members)
+        ]
 
     def bind(self, chunk: Chunk) -> Callable[[], None]:
         return partial(self._run, chunk)
-
-    def _optimizer(self, member: int) -> torch.optim.Optimizer:
-        """A stock optimizer that keeps its moments in the members' buffers, where a checkpoint finds them."""
-        members, settings = self.job.members, self.job.settings
-        parameters = members.parameters(member)
-        optimizer = stock_optimizer(parameters.values(), settings)
-        for name, parameter in parameters.items():
-            first, second = members.view(members.moments[:, member], name)
-            adamw = {"step": torch.zeros((), dtype=torch.float32), "exp_avg": first, "exp_avg_sq": second}
-            optimizer.state[parameter] = adamw if settings.optimizer == "adamw" else {"momentum_buffer": first}
-        return optimizer
 
     @torch.enable_grad()
     def _run(self, chunk: Chunk) -> None:
@@ -40,9 +31,7 @@ class AutogradStep:
         chunk.loss.zero_()
         for member, (network, optimizer) in enumerate(zip(job.members.networks, self.optimizers, strict=True)):
             (group,) = optimizer.param_groups
-            for state in optimizer.state.values():
-                if "step" in state:
-                    state["step"].fill_(rates[0][1] - 1)
+            set_step(optimizer, rates[0][1] - 1)
             for rows, (group["lr"], *_) in zip(chunk.rows[:, member], rates, strict=True):
                 x, y = job.training.take(rows)
                 loss = job.loss(network(*x), y)

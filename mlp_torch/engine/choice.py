@@ -11,19 +11,38 @@ from mlp_torch.engine.stack import NotAStackError, as_stack
 from mlp_torch.engine.step import Step
 
 
-def choose_step(job: Job) -> tuple[Step, str]:
-    """The engine's step, and why it is that one. `auto` warns when it loses speed that the user would expect."""
-    asked, network = job.settings.engine, job.members.networks[0]
-    if asked == "autograd":
-        return AutogradStep(job), "as asked"
+def choose_gradients(job: Job) -> tuple[str, str]:
+    """Whether a job that is streamed takes "manual" gradients or "autograd", and why."""
+    if job.settings.engine == "fused":
+        raise ValueError("the fused engine needs all the data on one device; use engine auto or manual")
+    reason = _against_the_rules(job)
+    return "autograd" if reason else "manual", reason or "a batch at a time, through MLPModule"
+
+
+def _against_the_rules(job: Job) -> str | None:
+    """Why autograd is to be used, if it is. `auto` warns when it loses speed that the user would expect."""
+    if job.settings.engine == "autograd":
+        return "as asked"
     try:
-        refuse_gradient_hooks(network)
-        layers, (loss, *_) = layers_of(network), layers_of(job.loss, name="loss")
+        refuse_gradient_hooks(network := job.members.networks[0])
+        layers_of(network), layers_of(job.loss, name="loss")
     except NoRuleError as error:
-        if asked != "auto":
+        if job.settings.engine != "auto":
             raise
-        warnings.warn(f"training with autograd, because {error.reason}", stacklevel=4)
-        return AutogradStep(job), error.reason
+        warnings.warn(f"training with autograd, because {error.reason}", stacklevel=6)
+        return error.reason
+    return None
+
+
+def choose_step(job: Job) -> tuple[Step, str]:
+    """The engine's step, and why it is that one."""
+    if why := _against_the_rules(job):
+        return AutogradStep(job), why
+    asked, layers, (loss, *_) = (
+        job.settings.engine,
+        layers_of(job.members.networks[0]),
+        layers_of(job.loss, name="loss"),
+    )
     stack, reason = None, "as asked"
     try:
         stack = as_stack(job, layers, loss)
@@ -33,7 +52,7 @@ def choose_step(job: Job) -> tuple[Step, str]:
         if asked == "fused":
             raise ValueError(f"the fused engine cannot be used, because {error}; use engine auto or manual") from error
         if isinstance(error, FusedFailedError):
-            warnings.warn(f"training with the manual engine, because {error}", stacklevel=4)
+            warnings.warn(f"training with the manual engine, because {error}", stacklevel=5)
         if asked == "auto":
             reason = str(error) if job.device.type == "cuda" else "the fastest on a CPU"
     return StackStep(job, stack) if stack else TapeStep(job, loss), reason

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,43 +12,45 @@ from torch import Tensor, nn
 from mlp_torch import losses
 from mlp_torch.backprop.labels import check_labels
 from mlp_torch.backprop.loss_rules import LOSS_RULES
+from mlp_torch.data.disk import DiskRows, Stored, blocks, gathered, stored
 from mlp_torch.data.split import Split, hold_out
 from mlp_torch.data.tensors import as_tensor, require_finite, require_finite_inputs
-from mlp_torch.engine.members import Members, trainable_dtype
+from mlp_torch.engine.members import Members, require_room, trainable_dtype
+from mlp_torch.engine.rows import Batch, Rows
+from mlp_torch.memory import CPU, fits_whole
 from mlp_torch.runtime import arguments, evaluating, isolated, resolve_device
 from mlp_torch.settings import Settings
 
 
-@dataclass
-class Rows:
-    """Some rows of a data set on the device. Training and validation can share one copy of it."""
-
-    x: tuple[Tensor, ...]
-    y: Tensor
-    index: Tensor
-
-    def __len__(self) -> int:
-        return self.index.shape[-1]
-
-    def take(self, rows: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        return tuple(x.index_select(0, rows) for x in self.x), self.y.index_select(0, rows)
-
-
 class Job:
-    """The data on the device, the loss, the settings and the members' weights."""
+    """The data, the loss, the settings and the members' weights.
+
+    The data goes to the device, unless the job is `streamed`: then each batch does, through `prepare` if there is one.
+    """
 
     def __init__(
-        self, model: nn.Module, x: Any, y: Any, loss: nn.Module | str | None, validation: Any, settings: Settings
+        self,
+        model: nn.Module,
+        x: Any,
+        y: Any,
+        loss: nn.Module | str | None,
+        validation: Any,
+        settings: Settings,
+        prepare: Callable[[Tensor], Any] | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be an nn.Module, such as MLP([4, 16, 3]), got {model!r}")
-        self.model, self.settings = model, settings
+        self.model, self.settings, self.prepare = model, settings, prepare
         self.device, self.dtype = resolve_device(settings.device), trainable_dtype(model)
         loss = None if loss is None else losses.trainable(loss)
-        data = self._rows(x, y, "")
+        inputs = [stored("x", value) for value in arguments(x)]
+        copied = sum(value.shape.numel() for value in inputs if not self._in_place(value))
+        self.streamed = settings.stream or not fits_whole(self.dtype.itemsize * copied, self.device)
+        data = self._rows(tuple(inputs), y, "")
         for name, parameter in model.named_parameters():
             if not parameter.isfinite().all():
                 raise ValueError(f"the model's {name!r} holds NaN or infinity before training; build a new model")
+        require_room(model, settings.members, min(settings.batch_size, len(data)), self.device)
         self.members = Members(model, settings.members, self.device, settings.seed)
         scores = self._try_model(data, "x")
         self.loss = copy.deepcopy(loss or _usual_loss(scores, data.y)).to(self.device, self.dtype)
@@ -66,24 +69,52 @@ class Job:
         rule = LOSS_RULES.get(type(self.loss))
         return rule.formula.link if rule else None
 
+    @property
+    def flops_per_row(self) -> int:
+        """Of one member's step, at most: as if every weight met every point of a cloud."""
+        return 6 * self.members.values.shape[1] * self.training.x[0].shape[1:-1].numel()
+
+    def _in_place(self, value: Stored) -> bool:
+        return isinstance(value, Tensor) and (value.device, value.dtype) == (self.device, self.dtype)
+
     def _rows(self, x: Any, y: Any, prefix: str) -> Rows:
-        inputs = [as_tensor(f"{prefix}x", value) for value in arguments(x)]
-        target = as_tensor(f"{prefix}y", y)
+        inputs, target = tuple(stored(f"{prefix}x", value) for value in arguments(x)), as_tensor(f"{prefix}y", y)
         for value in inputs:
+            if isinstance(value, DiskRows) and len(inputs) > 1:
+                value.checked = False  # under a mask it may hold NaN
             if len(value) != len(target):
                 raise ValueError(
                     f"{prefix}x has {len(value):,} rows but y has {len(target):,}; give one target per row"
                 )
-        # Whole numbers are features too, unless the model looks them up or they are a further argument, like a mask.
-        looks_up = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.model.modules())
-        features = tuple(self._on_device(value, place == 0 and not looks_up) for place, value in enumerate(inputs))
-        require_finite_inputs(f"{prefix}x", features)
-        target = require_finite(f"{prefix}y", self._on_device(target, as_float=False))
-        return Rows(features, target, torch.arange(len(target), device=self.device))
+        home = CPU if self.streamed else self.device
+        target, index = (
+            require_finite(f"{prefix}y", self._typed(target, home, False)),
+            torch.arange(len(target), device=home),
+        )
+        if not self.streamed:
+            return Rows(require_finite_inputs(f"{prefix}x", self._on_device(inputs)), target, index)
+        inputs = tuple(value.cpu() if isinstance(value, Tensor) else value for value in inputs)
+        if self.prepare is None and all(isinstance(value, Tensor) for value in inputs):  # a disk's are checked as read
+            require_finite_inputs(f"{prefix}x", cast(tuple[Tensor, ...], inputs))
+        return Rows(inputs, target, index, self._deliver)
 
-    def _on_device(self, value: Tensor, as_float: bool) -> Tensor:
-        dtype = self.dtype if as_float or value.is_floating_point() else value.dtype
-        return value.to(self.device, dtype).contiguous()
+    def _deliver(self, batch: Batch) -> Batch:
+        x, y = batch
+        return self._on_device(arguments(self.prepare(x[0].to(self.device))) if self.prepare else x), y.to(self.device)
+
+    def _on_device(self, inputs: tuple[Stored, ...]) -> tuple[Tensor, ...]:
+        """Whole numbers are features too, unless the model looks them up or they come later, like a mask."""
+        return tuple(self._typed(x, self.device, place == 0 and not self._looks_up) for place, x in enumerate(inputs))
+
+    @cached_property
+    def _looks_up(self) -> bool:
+        return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.model.modules())
+
+    def _typed(self, value: Stored, device: torch.device, as_float: bool) -> Tensor:
+        dtype = self.dtype if as_float or value.dtype.is_floating_point else value.dtype
+        if isinstance(value, Tensor):
+            return value.to(device, dtype).contiguous()
+        return gathered(blocks(value), torch.empty(value.shape, dtype=dtype, device=device))
 
     def _try_model(self, data: Rows, name: str) -> Tensor:
         """The scores of the first few rows."""
@@ -113,7 +144,7 @@ class Job:
                 "give the model one output per class, or use the logistic loss"
             )
         with torch.no_grad(), isolated(self.device):
-            check_labels(self.loss, scores, data.y[: len(scores)], data.y, name)
+            check_labels(self.loss, scores, data.y[: len(scores)].to(self.device), data.y, name)
 
     def _split(self, data: Rows, validation: Any) -> tuple[Rows, list[Rows]]:
         """The training rows, as (members, rows), and each member's validation rows, if there are any."""
@@ -121,7 +152,7 @@ class Job:
         if isinstance(validation, tuple | list) and len(validation) == 2:
             held = self._rows(validation[0], validation[1], "validation ")
             self._check_labels(held, self._try_model(held, "validation x"), "validation y")
-            return Rows(data.x, data.y, data.index.expand(members, -1)), [held] * members
+            return data.only(data.index.expand(members, -1)), [held] * members
         if not isinstance(validation, Split):
             rule = LOSS_RULES.get(type(self.loss))
             one_class_each = rule and rule.formula.classifies and data.y.numel() == len(data)
@@ -130,8 +161,8 @@ class Job:
         # Members step together, so where whole groups leave one with fewer rows, it sees some of them twice.
         most = max(map(len, validation.training))
         index = torch.stack([rows[torch.arange(most) * len(rows) // most] for rows in validation.training])
-        folds = [Rows(data.x, data.y, rows.to(self.device)) for rows in validation.validation if len(rows)]
-        return Rows(data.x, data.y, index.to(self.device)), folds
+        folds = [data.only(rows) for rows in validation.validation if len(rows)]
+        return data.only(index), folds
 
     def _batches(self) -> list[tuple[int, int]]:
         """An epoch as runs of (steps, rows per step): the full batches, then the short one."""

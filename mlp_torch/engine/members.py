@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from mlp_torch.memory import require_memory
 from mlp_torch.runtime import isolated, reseed
 
 ALIGNMENT = 16  # elements; every parameter starts where vector loads can
+COPIES = 6  # the model, the weights in training, their gradient, two moments and the best weights
 
 
 class Members:
@@ -92,6 +94,15 @@ class Members:
             parameter = network.get_parameter(name)
             parameter.data = self.view(self.values[member], name).copy_(parameter)
         return network.train()
+
+
+def require_room(model: nn.Module, members: int, rows: int, device: torch.device) -> None:
+    """Refuse to train copies of a model, which may still be on the meta device, that cannot fit with their batches."""
+    count = sum(parameter.numel() for parameter in model.parameters())
+    widths = sum(layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear))
+    size = trainable_dtype(model).itemsize * members * (COPIES * count + 3 * rows * widths)
+    what = f"{members * count:,} parameters with their optimizer, at {rows:,} rows a step,"
+    require_memory(size, what, "use narrower layers, a smaller batch or fewer members", device)
 
 
 def trainable_dtype(model: nn.Module) -> torch.dtype:

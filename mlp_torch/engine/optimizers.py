@@ -33,6 +33,26 @@ def stock_optimizer(parameters: Iterable[Tensor], settings: Settings, fused: boo
     return torch.optim.AdamW(parameters, settings.lr, betas, EPSILON, settings.decay, fused=fused or None)
 
 
+def member_optimizer(
+    members: Members, which: Iterable[int], settings: Settings, fused: bool = False
+) -> torch.optim.Optimizer:
+    """A stock optimizer for those members that keeps its moments in their buffers, where a checkpoint finds them."""
+    owned = [(member, *named) for member in which for named in members.parameters(member).items()]
+    optimizer = stock_optimizer([parameter for _, _, parameter in owned], settings, fused)
+    for member, name, parameter in owned:
+        first, second = members.view(members.moments[:, member], name)
+        step = torch.zeros((), dtype=torch.float32, device=parameter.device if fused else "cpu")
+        adamw = {"step": step, "exp_avg": first, "exp_avg_sq": second}
+        optimizer.state[parameter] = adamw if settings.optimizer == "adamw" else {"momentum_buffer": first}
+    return optimizer
+
+
+def set_step(optimizer: torch.optim.Optimizer, taken: float) -> None:
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"].fill_(taken)
+
+
 def flat_update(members: Members, grads: Tensor, rates: Tensor, settings: Settings) -> list[Callable[[], object]]:
     """The calls that apply `grads` to every member at once, at the rate that `rates`, a row of the table, holds then.
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch.backprop.loss_rules import LOSS_RULES
-from mlp_torch.engine.job import Rows
+from mlp_torch.engine.rows import Rows
 from mlp_torch.runtime import rows_at_once
 from mlp_torch.softmax import softmax
 from mlp_torch.targets import Targets
@@ -26,12 +26,19 @@ class Scorer:
         self.names = ["val_score", "val_loss", *(["val_accuracy"] if self.rule else [])]
 
     def __call__(self, network: nn.Module, rows: Rows) -> Tensor:
+        return self.measures(self.sums(network, rows), len(rows))
+
+    def sums(self, network: nn.Module, rows: Rows) -> list[Tensor]:
+        """Over those rows. The sums of several sets of rows add up."""
         size = rows_at_once(rows.x[0].shape, rows.index.device)
         parts = (self._sums(network, *rows.take(part)) for part in rows.index.split(size))
         sums = next(parts)
         for part in parts:
             sums = [total + more for total, more in zip(sums, part, strict=True)]
-        loss = sums[0] / len(rows)
+        return sums
+
+    def measures(self, sums: list[Tensor], rows: int) -> Tensor:
+        loss = sums[0] / rows
         if self.rule is None:
             return torch.stack([loss, loss])
         _, wrong, cases, *brier = sums

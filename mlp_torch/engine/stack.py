@@ -1,6 +1,7 @@
 """Recognises the networks that have a fast path: Linear layers, each followed by an activation and dropout at most."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ def as_stack(job: Job, layers: list[Layer], loss: Layer) -> Stack:
     for name, module, rule, _ in (*layers, loss):
         if rule is not LAYER_RULES.get(type(module), LOSS_RULES.get(type(module))):
             raise NotAStackError(f"{name!r} ({type(module).__name__}) has a rule of its own")
-    x, layers = job.training.x[0], list(layers)
+    x, layers = cast(Tensor, job.training.x[0]), list(layers)
     if isinstance(first := layers[0].module, nn.Flatten):
         x = first(x)
         del layers[0]

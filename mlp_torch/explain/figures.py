@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.checkpoint import replacing
@@ -81,7 +82,12 @@ def results(path: Path, history: list[dict[str, float]], predictor: Predictor, e
     """A run's curves and its answers on those `rows`, with the decision boundary where there is one to draw."""
     targets = predictor.targets
     plane = isinstance(targets, Classes) and not targets.several and predictor.scaler.shape == (2,)
-    plane = plane and bool(examples.x.isfinite().all()) and not getattr(predictor.scaler, "has_codes", False)
+    plane = (
+        plane
+        and isinstance(examples.x, Tensor)
+        and bool(examples.x.isfinite().all())
+        and not getattr(predictor.scaler, "has_codes", False)
+    )
     with picture(path, columns=3 if plane else 2) as axes:
         plots.curves(history, axes[0])
         answers(predictor, examples, axes[1])

@@ -11,9 +11,9 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from mlp_torch.checks import whole
+from mlp_torch.engine.course import Epoch
 from mlp_torch.engine.job import Job
-from mlp_torch.engine.loop import Epoch, Loop
-from mlp_torch.lightning.trainer import run_loop
+from mlp_torch.lightning.trainer import course_for, run_course
 from mlp_torch.settings import Settings
 
 
@@ -49,17 +49,19 @@ def fit(
     seed: int = Settings.seed,
     engine: str = Settings.engine,
     device: str | torch.device = Settings.device,
+    stream: bool = Settings.stream,
     logger: Logger | Iterable[Logger] | None = None,
     callbacks: Callback | Iterable[Callback] | None = None,
     block_epochs: int | None = None,
 ) -> FitResult:
-    """Train `model` on rows held in memory, and keep the weights of its best epoch. x and y are used as they are.
+    """Train `model` on the rows of x, and keep the weights of its best epoch. x and y are used as they are.
 
     If training diverges this raises `DivergedError` and leaves `model` as it was. Ctrl-C puts the best weights so far
     into a single `model` before it is passed on. `Settings` describes the options that are not listed here.
 
     Args:
         x: A tensor or array with one example per row, or a tuple of them for a model with several arguments.
+            A memory-mapped array that is too large for the device is read a batch at a time.
         y: One target per row, as the loss takes them.
         loss: A loss or its name. By default MSE for floats, else cross-entropy, or the logistic loss for one score.
         validation: The share of the rows to hold out, an (x, y) pair, or 0 to keep the last epoch's weights.
@@ -88,16 +90,19 @@ def fit(
         seed=seed,
         engine=engine,
         device=str(device),
+        stream=stream,
     )
     loggers, hooks = _listed("logger", logger, Logger), _listed("callbacks", callbacks, Callback)
     if block_epochs is not None or hooks:
         block_epochs = whole("block_epochs", 1 if block_epochs is None else block_epochs)
-    loop = Loop(Job(model, x, y, loss, validation, settings))
-    interruption = run_loop(loop, loggers, hooks, block_epochs)
-    trained = loop.trained(model)
+    course = course_for(Job(model, x, y, loss, validation, settings))
+    interruption = run_course(course, loggers, hooks, block_epochs)
+    trained = course.trained(model)
     if interruption:
         signal.raise_signal(interruption)  # for whatever handler the caller has
-    return FitResult(trained, loop.history, loop.best.epoch.tolist(), loop.step.name, loop.reason, loop.job.device)
+    return FitResult(
+        trained, course.history, course.best.epoch.tolist(), course.engine, course.reason, course.job.device
+    )
 
 
 def _listed(name: str, given: Any, kind: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """An ordinary LightningModule, for any Trainer and any DataLoader."""
 
+import pickle
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -16,7 +17,7 @@ from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.backprop.registry import NoRuleError, layers_of
 from mlp_torch.blueprint import Blueprint, build_loss, build_model, describe_loss, describe_model
 from mlp_torch.checks import one_of
-from mlp_torch.engine.loop import DivergedError
+from mlp_torch.engine.course import DivergedError
 from mlp_torch.engine.optimizers import stock_optimizer
 from mlp_torch.engine.schedule import rate_factor
 from mlp_torch.engine.scoring import mistakes
@@ -92,17 +93,18 @@ class MLPModule(LightningModule):
             raise ValueError(
                 f"{str(checkpoint_path)!r} was not saved by a Trainer; open a run's model.ckpt with mlp_torch.load"
             ) from error
+        except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
+                raise
+            raise ValueError(
+                f"{str(checkpoint_path)!r} is damaged, or holds more than tensors and plain values; use another"
+            ) from error
 
     def forward(self, *inputs: Tensor | None, **named: Tensor | None) -> Tensor:
         return self.model(*inputs, **named)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        x, y = _parts(batch)
-        with ExitStack() as stack:
-            for layer in self.model.modules() if len(y) == 1 else ():  # one row has no variance of its own
-                if isinstance(layer, nn.BatchNorm1d):
-                    stack.enter_context(evaluating(layer))
-            loss = self._loss_of(x, y)
+        loss = self.loss_of(self.model, *_parts(batch))
         self._log_loss(loss.detach())
         return loss
 
@@ -144,12 +146,17 @@ class MLPModule(LightningModule):
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         checkpoint.require_format(content.get(checkpoint.FORMAT_KEY, checkpoint.FORMAT), "the checkpoint")
 
-    def _loss_of(self, x: tuple[Tensor, ...], y: Tensor) -> Tensor:
-        if self.gradients != "manual":
-            return self.loss(self.model(*x), y)
-        if self._manual_loss and not y.requires_grad:
-            return through_rules(layers_of(self.model), x[0], x[1:], (layers_of(self.loss, name="loss")[0], y))
-        return self.loss(through_rules(layers_of(self.model), x[0], x[1:]), y)
+    def loss_of(self, model: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        """A training batch's loss, ready for `backward`."""
+        with ExitStack() as stack:
+            for layer in model.modules() if len(y) == 1 else ():  # one row has no variance of its own
+                if isinstance(layer, nn.BatchNorm1d):
+                    stack.enter_context(evaluating(layer))
+            if self.gradients != "manual":
+                return self.loss(model(*x), y)
+            if self.manual_loss and not y.requires_grad:
+                return through_rules(layers_of(model), x[0], x[1:], (layers_of(self.loss, name="loss")[0], y))
+            return self.loss(through_rules(layers_of(model), x[0], x[1:]), y)
 
     def _log_loss(self, loss: Tensor) -> None:
         """As `self.log(prog_bar=True)` would, which costs as much as a small network's whole step."""
@@ -171,7 +178,7 @@ class MLPModule(LightningModule):
 
     def _use_rules(self, gradients: str) -> None:
         """Settle `self.gradients`. A loss without a rule is left to autograd, around the model's rules."""
-        self.gradients, self._manual_loss = "autograd", False
+        self.gradients, self.manual_loss = "autograd", False
         if gradients != "autograd":
             try:
                 layers_of(self.model)
@@ -182,7 +189,7 @@ class MLPModule(LightningModule):
             else:
                 self.gradients = "manual"
                 with suppress(NoRuleError):
-                    self._manual_loss = bool(layers_of(self.loss))
+                    self.manual_loss = bool(layers_of(self.loss))
 
     def _may_fuse(self) -> bool:
         """Lightning cannot clip a fused optimizer's gradients in mixed precision, nor shard its work."""

@@ -5,81 +5,85 @@ import signal
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback
 
 from mlp_torch import checkpoint
+from mlp_torch.data.disk import blocks
 from mlp_torch.data.examples import Examples
-from mlp_torch.engine.loop import DivergedError
+from mlp_torch.engine.course import DivergedError
 from mlp_torch.explain import figures
-from mlp_torch.lightning.folder import RunFolder, new_folder
-from mlp_torch.lightning.trainer import run_loop
+from mlp_torch.lightning.folder import RunFolder
+from mlp_torch.lightning.trainer import run_course
 from mlp_torch.lightning.training import Training
-from mlp_torch.recipe import Recipe
 
-SAVE_SECONDS = 5.0
+SAVE_SECONDS = 3.0
 
 
-class Run(Training, Callback):
-    """Constructing one checks everything that can be checked, and only then claims the folder."""
+class Run(Callback):
+    """Joins a training to the locked folder that it starts or goes on in."""
 
-    def __init__(self, recipe: Recipe, out: Path | None = None, resume: bool = False) -> None:
-        folder = RunFolder(out) if out else None
-        resuming = resume and folder and (folder.config.exists() or folder.last.exists())
-        if folder and not resuming:
-            folder.require_unused()
-        Training.__init__(self, recipe)
-        recipe = self.recipe  # with the defaults that its data decided
-        self.fingerprint = _fingerprint(self.examples)
-        self.folder = folder or new_folder(recipe)
-        if folder and not resuming:
-            folder.claim(recipe)
-        elif folder and (state := folder.saved_state(recipe, self.fingerprint)):
-            self.loop.load_state_dict(state)
-        self._saved_at = -SAVE_SECONDS
+    def __init__(self, training: Training, folder: RunFolder) -> None:
+        self.training, self.course, self.folder = training, training.course, folder
+        self.fingerprint, self._saved_at = _fingerprint(training.examples), -SAVE_SECONDS
+        if state := folder.saved_state(training.recipe, self.fingerprint):
+            with checkpoint.incomplete(folder.last):
+                self.course.load_state_dict(state)
+        self.done = self.course.finished and folder.model.exists()  # before this process came to it
+        if not self.done:
+            # last.ckpt has the members' state and a model, and is written beside the last one; model.ckpt likewise.
+            members = self.course.members
+            folder.begin(training.recipe, 2 * sum(t.nbytes for t in members.tensors()) + 4 * members.values.nbytes)
 
     def train(self, callbacks: Sequence[Callback] = ()) -> signal.Signals | None:
         """Train what is left, and save. Returns the signal that cut it short, if one did."""
-        if self.loop.finished and self.folder.model.exists():
+        training, course, folder = self.training, self.course, self.folder
+        if self.done and not training.cluster.launcher:  # whose other processes wait to hear so
             return None
         try:
-            interruption = run_loop(self.loop, callbacks=[self, *callbacks])
+            with training.cluster.workers(folder.config) as cluster:
+                interruption = run_course(course, callbacks=[self, *callbacks], cluster=cluster)
         except DivergedError as error:
-            if not self.loop.history:
-                self.folder.release()
+            if not course.history:
+                folder.clear()
                 raise
-            self.folder.write_history(self.loop.history)
-            if self.loop.scorer:
-                self.predictor().save(self.folder.model)
-                raise DivergedError(f"{error}. The best epoch before that is in {self.folder.model}") from None
+            folder.write_history(course.history)
+            if course.scorer:
+                training.predictor().save(folder.model)
+                raise DivergedError(f"{error}. The best epoch before that is in {folder.model}") from None
             raise
-        if self.loop.history:
+        if not self.done:
             self._save()
-        if self.loop.finished:
-            figures.results(self.folder.picture, self.loop.history, *self.illustration())
-        return None if self.loop.finished else interruption
+        if course.finished and not self.done:
+            figures.results(folder.picture, course.history, *training.illustration())
+        return None if course.finished else interruption or signal.SIGTERM  # which another process was sent
 
-    def on_train_epoch_end(self, *_: Any) -> None:
-        if time.monotonic() - self._saved_at >= SAVE_SECONDS and not self.loop.finished:
+    def on_train_batch_end(self, *_: Any) -> None:
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS and not self.course.finished:
             self._save()
 
     def _save(self) -> None:
-        content = self.predictor().content()
-        training = {"recipe": asdict(self.recipe), "fingerprint": self.fingerprint, "loop": self.loop.state_dict()}
+        course, folder = self.course, self.folder
+        course.require_finite()
+        content = self.training.predictor().content()
+        state = {"recipe": asdict(self.training.recipe), "fingerprint": self.fingerprint, "loop": course.state_dict()}
+        files = [(content | {"training": state}, folder.last)]
+        if course.history:  # before the first epoch's end there are no best weights
+            folder.write_history(course.history)
+            files.append((content, folder.model))
         # A last.ckpt that says "finished" must have its model beside it, and a model must have a last.ckpt to resume.
-        files = [(content | {"training": training}, self.folder.last), (content, self.folder.model)]
-        self.folder.write_history(self.loop.history)
-        for saved, path in reversed(files) if self.folder.last.exists() else files:
+        for saved, path in reversed(files) if folder.last.exists() else files:
             checkpoint.write(saved, path)
         self._saved_at = time.monotonic()
 
 
 def _fingerprint(examples: Examples) -> str:
-    digest = hashlib.sha256()
-    for array in (examples.x.numpy(), np.asarray(examples.y)):
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.ravel("K").view(np.uint8).data)
+    digest, x, y = hashlib.sha256(), examples.x, np.asarray(examples.y)
+    digest.update(f"{str(x.dtype).removeprefix('torch.')}{tuple(x.shape)}".encode())
+    for part in [x] if hasattr(x, "numpy") else blocks(x):
+        digest.update(np.asarray(part).ravel("K").view(np.uint8).data)
+    digest.update(f"{y.dtype}{y.shape}".encode())
+    digest.update(y.ravel("K").view(np.uint8).data)
     return digest.hexdigest()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlp_torch.checks import one_of
-from mlp_torch.lightning.trainer import run_loop
+from mlp_torch.lightning.trainer import run_course
 from mlp_torch.lightning.training import Training
 from mlp_torch.predictor import Predictor
 from mlp_torch.recipe import Recipe
@@ -26,7 +26,11 @@ def fit_table(
         out: A new file to save the predictor in.
         options: Those of the command line, such as `drop=["name"]`, `members=8` or `class_weight="balanced"`.
     """
-    known = [declared.name for declared in fields(Recipe) if declared.name not in ("data", "test", "target")]
+    known = [
+        declared.name
+        for declared in fields(Recipe)
+        if declared.name not in ("data", "test", "target", "devices", "nodes")
+    ]
     options = {one_of("each option", name, known): value for name, value in options.items()}
     if target is None:
         raise ValueError("target must name the column to predict")
@@ -39,11 +43,11 @@ def fit_table(
         elif str(dtype) == "category" and str(name) not in (*recipe.numbers, *recipe.dates):
             recipe.categories.append(str(name))
     training = Training(recipe, frame, test)
-    if interruption := run_loop(training.loop):
+    if interruption := run_course(training.course):
         signal.raise_signal(interruption)
     predictor = training.predictor()
     readings = training.table.readings if training.table else {}
-    vars(predictor).update(readings=readings, scores=training.scores(), history=training.loop.history)
+    vars(predictor).update(readings=readings, scores=training.scores(), history=training.course.history)
     if out is not None:
         predictor.save(out)
     return predictor

@@ -1,4 +1,4 @@
-"""Runs a block loop under a stock Trainer that is quiet, writes nothing and stays on its one device."""
+"""Runs a course under a stock Trainer that is quiet, writes nothing and uses only the devices that it is given."""
 
 import logging
 import os
@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
+from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
@@ -16,72 +18,113 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from mlp_torch.engine.course import Course
+from mlp_torch.engine.job import Job
 from mlp_torch.engine.loop import Loop
 from mlp_torch.lightning.blocks import BlockModule
+from mlp_torch.lightning.cluster import Cluster
+from mlp_torch.lightning.driver import CourseModule
+from mlp_torch.lightning.stream import Stream, StreamModule
 from mlp_torch.runtime import isolated
 
 
-def run_loop(
-    loop: Loop, loggers: Sequence[Logger] = (), callbacks: Sequence[Callback] = (), block_epochs: int | None = None
+def course_for(job: Job) -> Course:
+    return Stream(job) if job.streamed else Loop(job)
+
+
+def run_course(
+    course: Course,
+    loggers: Sequence[Logger] = (),
+    callbacks: Sequence[Callback] = (),
+    block_epochs: int | None = None,
+    cluster: Cluster = Cluster(),  # noqa: B008
 ) -> signal.Signals | None:
-    """Train until the loop or a callback stops. If Ctrl-C or SIGTERM did, return it for the caller to act on."""
-    device = loop.job.device
+    """Train until the course or a callback stops. If Ctrl-C or SIGTERM did, return it for the caller to act on."""
+    device, blocks = course.job.device, isinstance(course, Loop)
 
     def given(kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in callbacks)
 
-    with _alone_and_quiet(), isolated(device):
+    with _quiet(), _alone(cluster), isolated(device):
+        module = BlockModule(course, block_epochs) if isinstance(course, Loop) else StreamModule(course)
+        signals = _Signals(module)
         trainer = Trainer(
             accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
-            plugins=[LightningEnvironment()],
-            max_epochs=-1 if block_epochs is None else -(-loop.job.epochs // block_epochs),
+            devices=[device.index] if device.type == "cuda" and cluster.size == 1 else cluster.devices,
+            num_nodes=cluster.nodes,
+            strategy="ddp" if cluster.size > 1 else "auto",
+            use_distributed_sampler=False,
+            reload_dataloaders_every_n_epochs=0 if blocks else 1,
+            plugins=[cluster.launcher or LightningEnvironment()],
+            max_epochs=-1 if block_epochs is None else -(-course.job.epochs // (block_epochs if blocks else 1)),
             logger=list(loggers) or False,
-            callbacks=list(callbacks),
+            callbacks=[signals, *callbacks],
             enable_checkpointing=given(Checkpoint),
             enable_progress_bar=given(ProgressBar),
             enable_model_summary=given(ModelSummary),
             log_every_n_steps=1,
         )
-        with _stopping_between_blocks(trainer) as received, suppress(SIGTERMException):
-            trainer.fit(BlockModule(loop, block_epochs))
-    return received[0] if received else None
+        module.trainer = trainer
+        with signals.deferred(), suppress(SIGTERMException):
+            trainer.fit(module)
+    return signals.received[0] if signals.received else None
 
 
 class StoppedAtOnce(BaseException):
     """A second Ctrl-C, on its way past Lightning, which would turn KeyboardInterrupt into an exit."""
 
 
-@contextmanager
-def _stopping_between_blocks(trainer: Trainer) -> Iterator[list[signal.Signals]]:
-    """Let a signal wait for the end of the block, when weights and counters agree. A second Ctrl-C does not wait."""
-    received: list[signal.Signals] = []
+class _Signals(Callback):
+    """Lets a signal wait until weights and counters agree. A second Ctrl-C does not wait."""
 
-    def defer(number: int, frame: FrameType | None) -> None:
-        if received and number == signal.SIGINT:
+    def __init__(self, module: CourseModule) -> None:
+        self.module, self.received, self.numbers = module, list[signal.Signals](), list[signal.Signals]()
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                        stack.callback(signal.signal, number, signal.signal(number, self._defer))
+                        self.numbers.append(number)
+            try:
+                yield
+            except StoppedAtOnce:
+                raise KeyboardInterrupt from None
+
+    def on_train_start(self, *_: Any) -> None:
+        """Take SIGTERM back from Lightning, whose handler sends a broadcast that can collide with DDP's own."""
+        for number in self.numbers:
+            signal.signal(number, self._defer)
+
+    def _defer(self, number: int, frame: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:
             raise StoppedAtOnce
-        received.append(signal.Signals(number))
-        trainer.should_stop = True
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    stack.callback(signal.signal, number, signal.signal(number, defer))
-        try:
-            yield received
-        except StoppedAtOnce:
-            raise KeyboardInterrupt from None
+        self.received.append(signal.Signals(number))
+        self.module.stop()
 
 
 @contextmanager
-def _alone_and_quiet() -> Iterator[None]:
-    """Hide a cluster's rank and SLURM's requeueing from Lightning, and its start-up notes from the user."""
+def _alone(cluster: Cluster) -> Iterator[None]:
+    """Hide from Lightning the rank and the SLURM job of a cluster that this training is not spread over."""
     with ExitStack() as stack:
         stack.callback(setattr, rank_zero_only, "rank", getattr(rank_zero_only, "rank", 0))
-        rank_zero_only.rank = 0  # type: ignore[attr-defined]
-        if "SLURM_NTASKS" in os.environ:
-            stack.callback(os.environ.__setitem__, "SLURM_NTASKS", os.environ.pop("SLURM_NTASKS"))
+        if cluster.size == 1:
+            rank_zero_only.rank = 0  # type: ignore[attr-defined]
+            if "SLURM_NTASKS" in os.environ:
+                stack.callback(os.environ.__setitem__, "SLURM_NTASKS", os.environ.pop("SLURM_NTASKS"))
+        try:
+            yield
+        finally:
+            if cluster.size > 1 and torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep Lightning's start-up notes, and its advice on what the user has no say in, from them."""
+    with ExitStack() as stack:
         for name in (
             "lightning.pytorch.utilities.rank_zero",
             "lightning.pytorch.accelerators.cuda",
@@ -92,5 +135,6 @@ def _alone_and_quiet() -> Iterator[None]:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
         stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "GPU available but not used|.*`isinstance\\(treespec, LeafSpec\\)`")
+        advice = "GPU available but not used|.*`isinstance\\(treespec, LeafSpec\\)`|.*does not have many workers"
+        warnings.filterwarnings("ignore", advice)
         yield

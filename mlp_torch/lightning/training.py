@@ -1,5 +1,6 @@
-"""From a recipe's data to a loop that is ready to run, and from the loop to a predictor and its scores."""
+"""From a recipe's data to a course that is ready to run, and from there to a predictor and its scores."""
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,19 +12,23 @@ from mlp_torch.calibration import calibrate
 from mlp_torch.cloud_predictor import CloudPredictor
 from mlp_torch.data import sources
 from mlp_torch.data.clouds.scaling import CloudScaler
+from mlp_torch.data.disk import subset
 from mlp_torch.data.encoder import Encoder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.scaling import Scaler
 from mlp_torch.data.split import Split, hold_out, hold_out_latest
 from mlp_torch.data.targets import Classes, Numbers, class_indices, columns_of, guess_task
 from mlp_torch.engine.job import Job
-from mlp_torch.engine.loop import Loop
+from mlp_torch.engine.members import require_room
 from mlp_torch.ensemble import networks_of
+from mlp_torch.lightning.cluster import Cluster
+from mlp_torch.lightning.trainer import course_for
+from mlp_torch.memory import CPU, fits_whole
 from mlp_torch.mlp import MLP
 from mlp_torch.pointnet import PointNet
 from mlp_torch.predictor import Predictor
 from mlp_torch.recipe import CLASSIFIER_DROPOUT, POINTS, Recipe
-from mlp_torch.runtime import isolated, reseed, resolve_device
+from mlp_torch.runtime import isolated, reseed
 
 if TYPE_CHECKING:
     from mlp_torch.data.tables.learning import TrainingTable
@@ -34,24 +39,24 @@ OUT_OF_FOLD = "one member, out of fold"
 class Training:
     """Constructing one checks all that can be checked. `table` and `test` may stand in for the recipe's paths."""
 
-    def __init__(self, recipe: Recipe, table: Any = None, test: Any = None) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, table: Any = None, test: Any = None, cluster: Cluster = Cluster()) -> None:  # noqa: B008
+        self.recipe, self.cluster = recipe, cluster
         self.table: TrainingTable | None = None
-        resolve_device(recipe.device)
+        self.device = cluster.device(recipe.device)
         self._read(recipe.data if table is None else table)
         self.split = self._split()
         self._fit_encoders()
-        self.loop = Loop(self._job())
+        self.course = course_for(self._job())
         self.test = self._test_examples(test)
 
     def predictor(self, member: int | None = None) -> Predictor:
         """With the best weights so far, of the whole or of one member."""
-        model = self.loop.trained(self.loop.job.model)
+        model = self.course.trained(self.course.job.model)
         networks = networks_of(model)
-        if self.smoothing:
+        if self.smoothing and self.course.history:
             for n in range(len(networks)) if member is None else [member]:
-                rows = self.loop.job.validation[n]
-                x, y = rows.take(rows.index[: min(50_000, 2**23 // self.targets.outputs)])
+                rows = self.course.job.validation[n]
+                x, y = rows.take(rows.index[: min(50_000, 2**25 // (self.targets.outputs + self.scaler.width))])
                 calibrate(networks[n], tuple(argument.cpu() for argument in x), y.cpu())
         return self._with(model if member is None else networks[member])
 
@@ -59,10 +64,10 @@ class Training:
         """By the rows that they come from. An ensemble is scored whole only on rows that no member trained on."""
         predictor, x, folds, scores = self.predictor(), self.examples.x, self.split.validation, {}
         if len(folds[0]) and all(torch.equal(fold, folds[0]) for fold in folds):
-            scores["validation"] = predictor.evaluate(x[folds[0]], self.y[folds[0].numpy()])
+            scores["validation"] = predictor.evaluate(subset(x, folds[0]), self.y[folds[0].numpy()])
         elif len(folds[0]):
             members = zip(map(self._with, networks_of(predictor.model)), folds, strict=True)
-            outputs = torch.cat([member.outputs(x[fold]) for member, fold in members])
+            outputs = torch.cat([member.outputs(subset(x, fold)) for member, fold in members])
             _, once = np.unique(rows := torch.cat(folds).numpy(), return_index=True)
             scores[OUT_OF_FOLD] = predictor.score(outputs[once], self.y[rows[once]])
         if self.test:
@@ -74,7 +79,7 @@ class Training:
         if self.test:
             return self.predictor(), self.test, "test"
         held, whose = self.split.validation[0], "member 1's " if self.recipe.members > 1 else ""
-        rows = Examples(self.examples.x[held], self.y[held.numpy()]) if len(held) else self.examples
+        rows = Examples(subset(self.examples.x, held), self.y[held.numpy()]) if len(held) else self.examples
         return self.predictor(0), rows, whose + ("validation" if len(held) else "training")
 
     def _read(self, source: Any) -> None:
@@ -136,8 +141,10 @@ class Training:
 
     def _job(self) -> Job:
         recipe, y = self.recipe, self.targets.encode(self.y)
-        with isolated(cpu := torch.device("cpu")):
-            reseed(cpu, recipe.seed, "member", 0)
+        with torch.device("meta"):
+            require_room(self._network(), recipe.members, min(recipe.batch_size, len(y)), self.device)
+        with isolated(CPU):
+            reseed(CPU, recipe.seed, "member", 0)
             model = self._network()
         loss: nn.Module | str = self.loss
         self.smoothing = 0.0
@@ -147,7 +154,15 @@ class Training:
             loss = losses.CrossEntropyLoss(
                 counts.double().mean() / counts if recipe.class_weight else None, self.smoothing
             )
-        return Job(model, self.scaler.apply_to(self.examples.x), y, loss, self.split, recipe)
+        x, settings = self.examples.x, copy.copy(recipe)
+        size = 4 * len(x) * self.scaler.width * (x.shape[1] if recipe.is_clouds else 1)
+        settings.device, settings.stream = (
+            str(self.device),
+            recipe.stream or not (fits_whole(size, self.device) and fits_whole(size, CPU)),
+        )
+        if settings.stream:
+            return Job(model, x, y, loss, self.split, settings, copy.deepcopy(self.scaler).to(self.device))
+        return Job(model, self.scaler.apply_to(x), y, loss, self.split, settings)
 
     def _network(self) -> nn.Module:
         recipe, inputs, head = self.recipe, self.scaler.width, [*self.recipe.hidden, self.targets.outputs]
@@ -178,7 +193,7 @@ class Training:
             source = recipe.test or (recipe.data if not self.table and sources.has_test_rows(recipe.data) else None)
         if source is None:
             return None
-        test = self._with(self.loop.job.model).read(source, recipe)
+        test = self._with(self.course.job.model).read(source, recipe)
         try:
             self.scaler.checked(test.x)
             self.targets.truth(np.asarray(test.y))

@@ -99,7 +99,9 @@ def _pass(loss: nn.Module, network: Callable[[Tensor], Tensor], x: Tensor, y: Te
 
 
 def _lightning(works: dict[str, Work]) -> Iterator[Group]:
-    options = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    options: dict[str, Any] = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
     for name in ("small", "table", "image"):
         timers = {"a minimal LightningModule": stock_lightning(works[name], **options)}
         for gradients in ("manual", "autograd"):
@@ -119,7 +121,10 @@ def _whole_fit(works: dict[str, Work]) -> Iterator[Group]:
         fitted(work, work.model(), (data[0], data[1]), epochs=epochs, validation=0.1, schedule="cosine")
         return [work.now() - start]
 
-    timers = {"its steps alone": lambda _: [epochs * lap for lap in steps(1)], "the whole call": whole}
+    timers: dict[str, Timer] = {
+        "its steps alone": lambda _: [epochs * lap for lap in steps(1)],
+        "the whole call": whole,
+    }
     yield f"fit for {epochs} epochs on 60,000 images", 1, timers
 
 

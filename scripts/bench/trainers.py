@@ -32,8 +32,9 @@ class Stopwatch(Callback):
 
 
 def fitted(work: Work, model: nn.Module, data: tuple[Tensor, Tensor], **options: Any) -> FitResult:
-    usual = {"batch_size": work.batch, "validation": 0, "schedule": "constant", "device": work.device}
-    return fit(model, *data, **usual | {"members": work.members} | options)
+    usual: dict[str, Any] = {"batch_size": work.batch, "validation": 0, "schedule": "constant", "device": work.device}
+    usual["members"] = work.members
+    return fit(model, *data, **usual | options)
 
 
 def ours(work: Work, activation: str = "relu", dropout: float = 0.0, **options: Any) -> Timer:

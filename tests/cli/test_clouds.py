@@ -54,13 +54,13 @@ def test_shapes(cli, folder):
 
 @pytest.mark.parametrize("layout", ["{label}/{split}/{n}", "all/{split}/{label}/{n}"])
 def test_a_folder_of_scans_far_from_the_origin(layout, cli, folder):
-    clouds, labels = scans(40)
+    clouds, labels = scans(88)
     for n, (cloud, label) in enumerate(zip(clouds, labels, strict=True)):
         name = layout.format(label=label, split="test" if n < 8 else "train", n=n) + (".xyz" if n % 3 else ".npy")
         write(folder / "scans" / name, cloud * 0.01 + [5e5, 5e6, 300, 0])
     write(folder / "scans/rod/._3.xyz", b"\0\5")
     printed = cli(f"train scans --out run {QUICK} --members 2 --norm batch --rotate z --jitter 0.01")
-    assert "32 rows" in printed.err and "accuracy 100.00% on 8 rows" in printed.out
+    assert "80 rows" in printed.err and "accuracy 100.00% on 8 rows" in printed.out
     rows = list(csv.DictReader(io.StringIO(cli("predict run/model.ckpt scans").out)))
     assert len(rows) == 8 and all(row["prediction"] in row["file"] for row in rows)
     assert cli(["predict", "run/model.ckpt", f"scans/{rows[0]['file']}"]).out.strip().endswith(rows[0]["prediction"])

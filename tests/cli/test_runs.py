@@ -1,16 +1,19 @@
 """A run's files are never lost, overwritten or left with weights that are not finite."""
 
 import shlex
+import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from mlp_torch import checkpoint, load
+from mlp_torch import MLP, checkpoint, load
 from mlp_torch.engine.loop import Loop
 from mlp_torch.lightning import MLPModule
+from mlp_torch.lightning.run import Run
 from tests.helpers import flat
 
 TRAIN = "train xor --hidden 8 --epochs 6"
@@ -82,6 +85,63 @@ def test_the_wrong_loader_names_the_right_one(cli):
     cli(f"{TRAIN} --out run")
     with pytest.raises(ValueError, match=r"mlp_torch\.load"):
         MLPModule.load_from_checkpoint("run/model.ckpt")
+
+
+def test_a_full_disk_or_an_unwritable_folder_is_found_before_training(cli, monkeypatch):
+    monkeypatch.setattr(Loop, "run", None)
+    Path("file").touch()
+    assert "cannot write to 'file/run'" in cli(f"{TRAIN} --out file/run", 1).err
+    assert "it is a file" in cli(f"{TRAIN} --out file", 1).err
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert "MB free; make room" in cli(f"{TRAIN} --out runs/one", 1).err
+    assert not Path("runs").exists()
+
+
+def test_a_network_too_large_is_refused_before_it_is_allocated(cli, monkeypatch):
+    cli(f"{TRAIN} --out run")
+    content = torch.load("run/model.ckpt", weights_only=True)
+    content["model"]["sizes"] = sizes = [2, 10**6, 10**6, 2]
+    torch.save(content, "claims.ckpt")
+    with torch.device("meta"):
+        shapes = MLP(sizes, dropout=0.2).state_dict()
+    torch.save(
+        content | {"weights": {name: torch.zeros(()).expand(t.shape) for name, t in shapes.items()}}, "vast.ckpt"
+    )
+    assert "sizes disagree" in cli("predict claims.ckpt xor", 1).err
+    assert "need 4,000 GB" in cli("predict vast.ckpt xor", 1).err
+    assert "need 4,000 GB" in cli("check --sizes 2 1000000 1000000 2", 1).err
+    assert "fewer members" in cli("train xor --members 1000 --hidden 20000 20000", 1).err
+
+
+def test_a_checkpoint_from_a_gpu_loads_on_a_cpu(cli, monkeypatch):
+    cli(f"{TRAIN} --out run")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
+        torch.save(torch.load("run/model.ckpt", weights_only=True), "gpu.ckpt")
+    assert b"cuda:7" in Path("gpu.ckpt").read_bytes()
+    assert cli("predict gpu.ckpt xor").out == cli("predict run/model.ckpt xor").out
+
+
+@pytest.mark.parametrize("road", ["", "--stream"])
+def test_a_long_epoch_is_saved_as_it_goes_and_resumed_from_the_middle(cli, monkeypatch, road):
+    line = f"train spirals --hidden 8 --epochs 2 --batch-size 8 --norm batch --members 2 {road}"
+    cli(f"{line} --out whole")
+    save, saved = Run._save, []
+
+    def save_and_stop(run):
+        save(run)
+        saved.append(run.course.taken)
+        if len(saved) == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "_save", save_and_stop), patch.setattr("mlp_torch.lightning.run.SAVE_SECONDS", 0)
+        patch.setattr("mlp_torch.lightning.blocks.BLOCK_SECONDS", 0)
+        assert "of epoch 1, and saved" in cli(f"{line} --out cut", 143).err
+    assert 0 < saved[0] < saved[1] < 180 and set(files("cut")) == {"last.ckpt", "config.yaml"}
+    cli(f"{line} --out cut --resume")
+    assert files("cut")["model.ckpt"] == files("whole")["model.ckpt"]
+    assert files("cut")["metrics.csv"] == files("whole")["metrics.csv"]
 
 
 def test_a_failed_write_leaves_the_previous_file_whole(cli, monkeypatch):

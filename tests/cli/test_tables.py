@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from mlp_torch import fit_table, load
-from mlp_torch.data import memory
+from mlp_torch import fit_table, load, memory
 from mlp_torch.data.tables import delimited
 from mlp_torch.lightning.training import Training
 from mlp_torch.recipe import Recipe
@@ -162,9 +161,9 @@ def test_splits_by_date_by_group_and_with_a_class_of_one():
     assert len(folds) == len(set(folds) - {0}) == 7 * 75
 
 
-def test_a_table_too_large_for_memory_is_refused_before_it_is_encoded(cli, monkeypatch):
+def test_a_table_too_large_to_encode_whole_is_encoded_a_batch_at_a_time(cli, monkeypatch):
     customers()[0].to_csv("t.csv", index=False)
-    monkeypatch.setattr(memory, "memory_size", lambda: 20_000)
-    assert "leave columns out with --drop" in cli(f"{TRAIN} --target Churn", 1).err
     assert "name the column to predict with --target" in cli(TRAIN, 1).err
     assert not Path("run").exists()
+    monkeypatch.setattr(memory, "memory_size", lambda device: 60_000)
+    assert "a batch at a time" in cli(f"{TRAIN} --target Churn --hidden 8 --batch-size 64").out

@@ -128,7 +128,8 @@ def test_a_cut_or_altered_npz_is_right_or_refused(folder):
 
 
 @pytest.mark.parametrize(
-    ("source", "message"), [("digit", "did you mean 'digits'"), ("gone.npz", "no file"), (".", "is a folder")]
+    ("source", "message"),
+    [("digit", "did you mean 'digits'"), ("gone.npz", "no file"), (".", "pass the folder as --data-dir")],
 )
 def test_unknown_sources(source, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlp_torch import MLP, DivergedError, losses
-from mlp_torch.engine.job import Rows
 from mlp_torch.engine.optimizers import rate_table
+from mlp_torch.engine.rows import Rows
 from mlp_torch.engine.scoring import Scorer
 from mlp_torch.settings import Settings
 from tests.helpers import ENGINES, blobs, every_loss, flat, make_loop, target_for, train
@@ -149,7 +149,7 @@ def test_an_epoch_never_reads_a_value(kind, stack):
     )
     rates = rate_table(loop.job.settings, 0, 1, 1, loop.job.device)
     with torch.no_grad(), Forbid():
-        measures = loop._epoch(1, rates)
+        (measures,) = loop._take(1, rates)
     assert measures.isfinite().all()
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlp_torch.data.memory import require_memory
 from mlp_torch.data.tensors import as_tensor
 from mlp_torch.masked import padded_with
+from mlp_torch.memory import require_memory
 
 COORDINATES = 3  # the first channels; any further ones are properties, such as a colour
 

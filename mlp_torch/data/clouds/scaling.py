@@ -2,11 +2,12 @@
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mlp_torch.data.clouds.batch import COORDINATES, as_clouds
-from mlp_torch.data.scaling import VALUES_AT_ONCE, Scaler
+from mlp_torch.data.scaling import FAR, Scaler, in_blocks
 
 
 class CloudScaler(nn.Module):
@@ -18,8 +19,9 @@ class CloudScaler(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, points: int, mean: Tensor, scale: Tensor, normals: bool) -> None:
+    def __init__(self, points: int, mean: Tensor, scale: Tensor, normals: bool, needs_float64: bool) -> None:
         super().__init__()
+        self.needs_float64 = needs_float64
         self.points, self.normals, self.width, self.shape = points, normals, len(mean), (points, len(mean))
         self.register_buffer("mean", mean)
         self.register_buffer("scale", scale)
@@ -31,9 +33,11 @@ class CloudScaler(nn.Module):
         channels = Scaler.fit(flat := x.flatten(0, 1), used := real.flatten().nonzero()[:, 0])
         lengths = flat[used[:: -(-len(used) // 10_000)], COORDINATES : 2 * COORDINATES].norm(dim=1)
         normals = x.shape[2] >= 2 * COORDINATES and bool(((lengths - 1).abs() < 0.02).double().mean() > 0.9)
+        low, high = np.nanmin(place := x[..., :COORDINATES].numpy(), 1), np.nanmax(place, 1)
+        far = channels.needs_float64 or bool((abs(low).max(1) > FAR * (high - low).max(1)).any())
         geometry = slice(COORDINATES * (1 + normals))
         channels.mean[geometry], channels.scale[geometry] = 0, 1
-        return cls(points, channels.mean, channels.scale, normals)
+        return cls(points, channels.mean, channels.scale, normals, far)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = (x.double() - self.mean) / self.scale
@@ -46,10 +50,7 @@ class CloudScaler(nn.Module):
 
     def apply_to(self, x: Tensor) -> tuple[Tensor, ...]:
         """In float32, and without a mask if there is no padding."""
-        scaled, clouds = torch.empty(x.shape, dtype=torch.float32), max(1, VALUES_AT_ONCE // x.shape[1:].numel())
-        for part, out in zip(x.split(clouds), scaled.split(clouds), strict=True):
-            out.copy_(self(part)[0])
-        mask = ~x[..., 0].isnan()
+        scaled, mask = in_blocks(lambda part: self(part)[0], x, *x.shape[1:]), ~x[..., 0].isnan()
         return (scaled,) if mask.all() else (scaled, mask)
 
     def checked(self, x: Any, name: str = "x") -> Tensor:
@@ -64,5 +65,9 @@ class CloudScaler(nn.Module):
             )
         return clouds[..., : self.width]
 
+    def example(self) -> Tensor:
+        return self.mean + torch.arange(4)[:, None] * self.scale
+
     def describe(self) -> dict[str, Any]:
-        return {"points": self.points, "mean": self.mean.cpu(), "scale": self.scale.cpu(), "normals": self.normals}
+        flags = {"normals": self.normals, "needs_float64": self.needs_float64}
+        return {"points": self.points, "mean": self.mean.cpu(), "scale": self.scale.cpu(), **flags}

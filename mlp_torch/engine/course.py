@@ -1,0 +1,127 @@
+"""Where a training stands: its place, its history and its best weights. Whoever takes the steps builds on this.
+
+Order, rate and dropout are functions of the seed and the step, so stopping and going on never changes a result.
+"""
+
+import copy
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mlp_torch.engine.best import BestEpoch
+from mlp_torch.engine.job import Job
+from mlp_torch.engine.optimizers import rate_table
+from mlp_torch.engine.scoring import Scorer
+from mlp_torch.ensemble import Ensemble
+from mlp_torch.runtime import reseed
+
+Epoch = dict[str, float]
+
+
+class DivergedError(FloatingPointError):
+    """The loss or the weights stopped being finite."""
+
+    @classmethod
+    def advising(cls, what: str, lr: float) -> Self:
+        return cls(
+            f"training diverged: {what}. Try a lower learning rate ({lr / 10:g} instead of {lr:g}), "
+            "gradient clipping, or inputs and targets scaled to about ±1"
+        )
+
+
+class Course:
+    engine: str
+    reason: str  # why it is that one
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.members = job, job.members
+        self.best = BestEpoch(job.members, job.settings.patience)
+        self.scorer = Scorer(job.loss) if job.validation else None
+        self.history: list[Epoch] = []
+        self.finished = False
+        self.taken = 0  # steps
+        self.loss = torch.zeros_like(self.best.score)  # each member's share so far of this epoch's mean
+        self._shuffled: tuple[int, Tensor] | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The one that the next step belongs to, from 1."""
+        return self.taken // self.job.steps_per_epoch + 1
+
+    def order(self) -> Tensor:
+        """Each member's own shuffle of the training rows for this epoch: (members, rows). Call it inside `isolated`."""
+        if self._shuffled is None or self._shuffled[0] != self.epoch:
+            index = self.job.training.index
+            reseed(index.device, self.job.settings.seed, "epoch", self.epoch)
+            if index.is_cuda and len(index) > 1:  # one sort for all, as launches are what costs here
+                order = index.gather(1, torch.rand(index.shape, dtype=torch.float64, device=index.device).argsort(1))
+            else:
+                order = torch.stack(
+                    [rows.index_select(0, torch.randperm(len(rows), device=index.device)) for rows in index]
+                )
+            self._shuffled = (self.epoch, order)
+        return self._shuffled[1]
+
+    def rates(self, first: int, count: int, device: torch.device) -> Tensor:
+        return rate_table(self.job.settings, first, count, self.job.epochs * self.job.steps_per_epoch, device)
+
+    def judge(self, scores: Tensor | None) -> Tensor:
+        """Close the epoch that has just ended, given its (members, measures) on the validation rows, if any.
+
+        Returns its measures' means over the members still training, or NaN if there is none. No value is read.
+        """
+        counted = self.best.record(self.epoch - 1, self.loss, None if scores is None else scores[:, 0])
+        measures = self.loss[:, None] if scores is None else torch.cat([self.loss[:, None], scores], 1)
+        means = torch.where(counted[:, None], measures, torch.nan).nanmean(0)
+        self.loss.zero_()
+        return means
+
+    def enter(self, measured: list[Tensor], rates: list[float]) -> list[Epoch]:
+        """Add what `judge` gave for the latest epochs to the history, each with its last rate, and return that part."""
+        names, start = ["train_loss", *(self.scorer.names if self.scorer else [])], len(self.history)
+        diverged = min((epoch for epoch in self.best.diverged.tolist() if epoch), default=None)
+        for epoch, (measures, rate) in enumerate(zip(torch.stack(measured).tolist(), rates, strict=True), start + 1):
+            if epoch == diverged or math.isnan(measures[0]):  # every member has stopped
+                break
+            place = {"epoch": epoch, "step": epoch * self.job.steps_per_epoch, "lr": rate}
+            self.history.append(place | dict(zip(names, measures, strict=True)))
+        active = self.best.active.tolist()
+        for member in (member for member, going in enumerate(active) if not going):
+            self.members.rewind(member)  # no one watches it any more, so do not leave it free to overflow
+        if diverged:
+            what = f"in epoch {diverged} the loss or the weights stopped being finite"
+            raise DivergedError.advising(what, self.job.settings.lr)
+        self.finished = len(self.history) == self.job.epochs or not any(active)
+        return self.history[start:]
+
+    def require_finite(self) -> None:
+        """Between the ends of epochs, where `enter` would find it."""
+        if not (self.members.values.sum(1) + self.loss).isfinite()[self.best.active].all():
+            what = f"in epoch {self.epoch} the loss or the weights stopped being finite"
+            raise DivergedError.advising(what, self.job.settings.lr)
+
+    def trained(self, into: nn.Module) -> nn.Module:
+        """The best weights so far: in `into` itself, or with several members in a new Ensemble of copies of it."""
+        if self.job.settings.members == 1:
+            return self.members.export(0, into)
+        copies = [self.members.export(member, copy.deepcopy(into)) for member in range(self.job.settings.members)]
+        return Ensemble(copies, self.job.link).eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that resuming needs, as tensors and plain values."""
+        tensors = [tensor.to("cpu", copy=True) for tensor in (*self.members.tensors(), *self.best.tensors())]
+        state = {"tensors": tensors, "history": list(self.history), "finished": self.finished}
+        if steps := self.taken % self.job.steps_per_epoch:
+            state["epoch"] = {"steps": steps, "loss": self.loss.to("cpu", copy=True)}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for tensor, saved in zip((*self.members.tensors(), *self.best.tensors()), state["tensors"], strict=True):
+            tensor.copy_(saved.view(tensor.shape))
+        self.history, self.finished = list(state["history"]), state["finished"]
+        self.taken = len(self.history) * self.job.steps_per_epoch
+        if "epoch" in state:
+            self.taken += state["epoch"]["steps"]
+            self.loss.copy_(state["epoch"]["loss"])

@@ -1,0 +1,160 @@
+"""Whatever a reader is given, it has the right result or an error that the command line prints as one line."""
+
+import io
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from mlp_torch import load
+from mlp_torch.data import sources
+from mlp_torch.lightning import MLPModule
+from mlp_torch.lightning.folder import RunFolder
+from mlp_torch.lightning.run import Run
+from mlp_torch.lightning.training import Training
+from mlp_torch.recipe import Reading, Recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FROZEN = Path(__file__).with_name("format1")
+DATA = {name: each["data"] for name, each in json.loads((FROZEN / "expected.json").read_text()).items()}
+TABLE = (FROZEN / "table.csv").read_bytes()
+SNIPPETS = st.sampled_from(
+    [b'"', b",", b";", b"\t", b"\n", b"\r", b"\0", b"\xff\xfe", b"\xe9", b"-", b"1e999", b"nan", b" "]
+)
+CELLS = st.text(max_size=5) | st.sampled_from(
+    ["", "1", "2,5", "-0", "1e308", "inf", "NA", "31/02/2020", "9999-12-31", "25:61", "true"]
+)
+VALUES = st.sampled_from(
+    [None, 0, -1, 3, 10**9, 0.5, float("nan"), True, "", "relu", [], [0], ["a"], {}, torch.zeros(0), torch.ones(2, 2)]
+)
+
+
+def refusing():
+    return suppress(ValueError, OSError)
+
+
+@st.composite
+def damaged(draw, content):
+    """Cut short, or with some bytes changed, dropped or added."""
+    content = bytearray(content)
+    for _ in range(draw(st.integers(1, 3))):
+        start, length = draw(st.integers(0, len(content))), draw(st.sampled_from([0, 1, 1, 1, 9, len(content)]))
+        content[start : start + length] = draw(SNIPPETS | st.binary(max_size=1))
+    return bytes(content)
+
+
+@st.composite
+def altered(draw, content):
+    """With one value, at any depth, replaced or left out."""
+    if not (isinstance(content, dict | list) and content and draw(st.integers(0, 9))):
+        return draw(VALUES)
+    content = content.copy()
+    key = draw(st.sampled_from(list(content) if isinstance(content, dict) else range(len(content))))
+    if draw(st.integers(0, 7)):
+        content[key] = draw(altered(content[key]))
+    else:
+        del content[key]
+    return content
+
+
+def outputs(predictor, name):
+    return predictor.outputs(predictor.read(str(FROZEN / DATA[name]), Reading()).x)
+
+
+def assert_trains_or_refuses(data, **options):
+    with refusing():
+        training = Training(Recipe(data=data, hidden=[2], epochs=1, device="cpu", **options))
+        assert all(x.isfinite().all() for x in training.course.job.training.x)
+        assert len(training.predictor().predict(training.examples.x)) == len(training.y)
+
+
+@given(content=damaged(TABLE))
+def test_a_damaged_table(content, folder):
+    Path("t.csv").write_bytes(content)
+    assert_trains_or_refuses("t.csv", target="y")
+
+
+@given(st.lists(st.lists(CELLS, min_size=1, max_size=4), max_size=12), st.sampled_from(",;\t"))
+def test_a_table_of_odd_cells(folder, rows, separator):
+    Path("t.csv").write_bytes("\n".join(map(separator.join, [["a", "b", "y"], *rows])).encode(errors="replace"))
+    assert_trains_or_refuses("t.csv", target="y")
+
+
+@given(data=st.data(), row=st.integers(1, 40))
+def test_a_damaged_row_changes_no_other_rows_prediction(data, row, folder):
+    predictor, lines = load(FROZEN / "table.ckpt"), TABLE.splitlines()
+    lines[row] = data.draw(damaged(lines[row]))
+    Path("t.csv").write_bytes(b"\n".join(lines))
+    with refusing():
+        found, clean = (predictor.predict_proba(path) for path in ("t.csv", FROZEN / "table.csv"))
+        np.testing.assert_allclose(found[: row - 1], clean[: row - 1], atol=1e-6)
+        np.testing.assert_allclose(found[len(found) - 40 + row :], clean[row:], atol=1e-6)
+
+
+@given(content=damaged((FROZEN / "classes.npz").read_bytes()))
+def test_a_damaged_npz(content, folder):
+    Path("a.npz").write_bytes(content)
+    with refusing():
+        found, clean = sources.read("a.npz"), sources.read(str(FROZEN / "classes.npz"))
+        assert torch.equal(found.x, clean.x) and (found.y == clean.y).all()
+
+
+@given(data=st.data(), rows=st.integers(0, 9), name=st.sampled_from(["x", "points"]))
+def test_odd_arrays(data, rows, name, folder):
+    kinds = st.sampled_from(["f4", "f4", ">f8", "f2", "g", "i1", "u8", "?", "c8", "U2", "S2", "M8[s]"])
+    shapes = [
+        st.sampled_from(each)
+        for each in ([(rows, 2), (rows,), (rows, 12, 3), (rows, 0), ()], [(rows,), (rows, 2), (3,), ()])
+    ]
+    x, y = (data.draw(arrays.arrays(kinds, shape)) for shape in shapes)
+    np.savez("a.npz", y=y, **{name: x})
+    assert_trains_or_refuses("a.npz")
+
+
+@given(data=st.data(), suffix=st.sampled_from([".xyz", ".off", ".obj", ".npy"]))
+def test_a_damaged_cloud(data, suffix, folder):
+    np.save(array := io.BytesIO(), np.eye(3))
+    texts = {".xyz": b"0 0 1\n1 0 0\n0 1 0\n", ".off": b"OFF\n3 1 0\n0 0 1\n1 0 0\n0 1 0\n3 0 1 2\n"}
+    texts |= {".obj": b"v 0 0 1\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", ".npy": array.getvalue()}
+    Path("a" + suffix).write_bytes(data.draw(damaged(texts[suffix])))
+    with refusing():
+        assert sources.read("a" + suffix, labelled=False, clouds=True, points=9).x.isfinite().all()
+
+
+@given(data=st.data(), name=st.sampled_from([*DATA, "trainer"]))
+def test_a_damaged_checkpoint(data, name, folder):
+    Path("a.ckpt").write_bytes(data.draw(damaged((FROZEN / f"{name}.ckpt").read_bytes())))
+    opened = MLPModule.load_from_checkpoint if name == "trainer" else load
+    with refusing():
+        torch.testing.assert_close(
+            opened("a.ckpt").state_dict(), opened(FROZEN / f"{name}.ckpt").state_dict(), rtol=0, atol=0
+        )
+
+
+@given(data=st.data(), name=st.sampled_from(list(DATA)))
+def test_an_altered_checkpoint(data, name, folder):
+    torch.save(data.draw(altered(torch.load(FROZEN / f"{name}.ckpt", weights_only=True))), "a.ckpt")
+    with refusing():
+        predictor = load("a.ckpt")
+        assert len(predictor.targets.decode(found := outputs(predictor, name))) == len(found)
+
+
+@given(data=st.data())
+def test_an_altered_state_to_resume(data, folder):
+    content = torch.load(FROZEN / "last.ckpt", weights_only=True)
+    content["training"] = data.draw(altered(content["training"]))
+    shutil.rmtree("run", ignore_errors=True), Path("run").mkdir(), torch.save(content, "run/last.ckpt")
+    recipe = Recipe(data=str(FROZEN / "classes.npz"), hidden=[4], epochs=10, dropout=0, lr=0.03, device="cpu")
+    with refusing():
+        course = Run(Training(recipe), RunFolder(Path("run"))).course
+        course.run(10)
+        RunFolder(Path("run")).write_history(course.history)
+        assert course.finished
