@@ -22,22 +22,26 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise FileNotFoundError(
             f"there is no checkpoint at {str(path)!r}; `train` writes model.ckpt in the run's folder"
         )
-    with open(path, "rb") as file:
-        try:
-            if zipfile.ZipFile(file).testzip():  # torch itself would read changed numbers without a word
-                raise ValueError("a checksum is wrong")
-            file.seek(0)
-            with warnings.catch_warnings(action="ignore"):
-                content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged file can fail anywhere in the reader
-            raise ValueError(
-                f"{str(path)!r} is damaged, or is not a checkpoint of tensors and plain values; "
-                "use the model.ckpt that `train` wrote"
-            ) from error
+    content = plain_values(path)
     if not isinstance(content, dict) or FORMAT_KEY not in content:
         raise ValueError(f"{str(path)!r} was not saved by mlp_torch; use the model.ckpt that `train` wrote")
     require_format(content[FORMAT_KEY], repr(str(path)))
     return content
+
+
+def plain_values(path: str | os.PathLike[str]) -> Any:
+    """What any file that torch saved holds, if it is whole and holds no code."""
+    with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            if zipfile.ZipFile(file).testzip():  # torch itself would read changed numbers without a word
+                raise ValueError("a checksum is wrong")
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file can fail anywhere in the reader
+            raise ValueError(
+                f"{str(path)!r} is damaged, or is not a checkpoint of tensors and plain values; "
+                "use the one that training wrote"
+            ) from error
 
 
 def require_format(found: object, name: str) -> None:

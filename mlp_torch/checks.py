@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from numbers import Integral, Real
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
@@ -35,3 +38,21 @@ def number(name: str, value: object, below: float = math.inf, zero: bool = True)
     lower = "of at least 0" if zero else "above 0"
     upper = f" and below {below:g}" if below < math.inf else ""
     raise ValueError(f"{name} must be a finite number {lower}{upper}, got {value!r}")
+
+
+def conforms(value: Any, kind: Any) -> bool:
+    """Whether `value` is as that annotation says, down to a dataclass's fields and a list's items.
+
+    >>> conforms(["a"], list[str] | None), conforms([None], list[str])
+    (True, False)
+    """
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return any(conforms(value, each) for each in inner)
+    if origin in (list, dict):
+        return isinstance(value, origin) and all(
+            conforms(v, inner[-1]) for v in (value.values() if origin is dict else value)
+        )
+    if kind is Any or not isinstance(value, kind):
+        return kind is Any
+    return not is_dataclass(value) or all(conforms(getattr(value, each.name), each.type) for each in fields(value))

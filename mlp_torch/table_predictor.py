@@ -55,5 +55,14 @@ class TablePredictor(Predictor):
             x = torch.cat([features for _, features in self.schema.chunks(x, Reading(**reading))])
         return super().evaluate(x, y)
 
+    def try_out(self) -> None:
+        super().try_out()
+        target, labels = self.schema.target, self.classes or []
+        levels = len(target.column.levels) if target.column.kind == "category" else len(target.labels)
+        if self.scaler.shape != (sum(column.width for column in self.schema.columns),):
+            raise ValueError("the table's columns are not the encoder's")
+        if not set(labels) <= set(target.labels) or levels != len(target.labels):
+            raise ValueError("the table's labels are not the model's")
+
     def content(self) -> dict[str, Any]:
         return super().content() | {"table": self.schema.describe()}

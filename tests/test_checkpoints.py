@@ -21,7 +21,9 @@ EXPECTED = json.loads((FROZEN / "expected.json").read_text())
 
 
 def test_the_shipped_models_are_small_and_score_as_their_readme_says(cli):
-    stated = dict(re.findall(r"^\| `(\S+)\.ckpt` \|.*?\| ([\d.]+)% of", (SHIPPED / "README.md").read_text("utf-8"), re.M))
+    stated = dict(
+        re.findall(r"^\| `(\S+)\.ckpt` \|.*?\| ([\d.]+)% of", (SHIPPED / "README.md").read_text("utf-8"), re.M)
+    )
     files = {path.stem: path for path in SHIPPED.glob("*.ckpt")}
     assert files.keys() == stated.keys() == {"xor", "digits", "fashion-mnist", "shapes"}
     assert sum(path.stat().st_size for path in files.values()) < 5e6
@@ -52,6 +54,4 @@ def test_a_frozen_run_resumes(cli, folder):
 
 def test_a_frozen_trainer_checkpoint_opens():
     module = MLPModule.load_from_checkpoint(FROZEN / "trainer.ckpt", map_location="cpu")
-    torch.testing.assert_close(module(torch.ones(1, 3)), torch.tensor(   t.fit(m,[(torch.tensor(x).float(),torch.tensor(x[:,0]>0).long())]); t.save_checkpoint('trainer.ckpt'); print('TRAINER',m(torch.ones(1,3)).tolist())
-   raise ValueError(f"each batch must be a pair (x, y), got {type(batch).__name__}; try TensorDataset(x, y)")
-each batch must be a pair (x, y), got list; try TensorDataset(x, y)))
+    torch.testing.assert_close(module(torch.ones(1, 3)), torch.tensor([[0.199561, -0.110289]]))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -77,6 +77,7 @@ def assert_trains_or_refuses(data, **options):
 
 
 @given(content=damaged(TABLE))
+@example(content=b"a,y\n1,\n2,\n")
 def test_a_damaged_table(content, folder):
     Path("t.csv").write_bytes(content)
     assert_trains_or_refuses("t.csv", target="y")
@@ -88,10 +89,11 @@ def test_a_table_of_odd_cells(folder, rows, separator):
     assert_trains_or_refuses("t.csv", target="y")
 
 
-@given(data=st.data(), row=st.integers(1, 40))
-def test_a_damaged_row_changes_no_other_rows_prediction(data, row, folder):
+@given(line=damaged(TABLE.splitlines()[2]), row=st.integers(1, 40))
+@example(line=b'0.11,",2020-01-\n0,n,high', row=38)
+def test_a_damaged_row_changes_no_other_rows_prediction(line, row, folder):
     predictor, lines = load(FROZEN / "table.ckpt"), TABLE.splitlines()
-    lines[row] = data.draw(damaged(lines[row]))
+    lines[row] = line
     Path("t.csv").write_bytes(b"\n".join(lines))
     with refusing():
         found, clean = (predictor.predict_proba(path) for path in ("t.csv", FROZEN / "table.csv"))
@@ -117,6 +119,11 @@ def test_odd_arrays(data, rows, name, folder):
     x, y = (data.draw(arrays.arrays(kinds, shape)) for shape in shapes)
     np.savez("a.npz", y=y, **{name: x})
     assert_trains_or_refuses("a.npz")
+
+
+def test_booleans_are_features(cli):
+    np.savez("a.npz", x=np.eye(4, dtype=bool)[np.arange(40) % 4], y=np.arange(40) % 2)
+    assert "accuracy 100.00%" in cli("train a.npz --hidden --lr 0.1 --epochs 50").out
 
 
 @given(data=st.data(), suffix=st.sampled_from([".xyz", ".off", ".obj", ".npy"]))

@@ -58,7 +58,7 @@ class Scaler(nn.Module):
         return cls(x.shape[1:], mean, torch.where(variance > 0, variance.sqrt(), 1.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.reshape(-1, self.width) - self.mean) / self.scale
+        return (x.reshape(-1, self.width).double() - self.mean) / self.scale
 
     def restore(self, scaled: Tensor) -> Tensor:
         return scaled * self.scale + self.mean

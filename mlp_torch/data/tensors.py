@@ -18,8 +18,9 @@ def as_tensor(name: str, value: Any) -> Tensor:
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{name} must hold real numbers, got {array.dtype}; encode text and labels as numbers")
         wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1  # torch has few operations for these
+        dtype = "int64" if wide_unsigned else "float64" if array.itemsize > 8 else array.dtype.name
         with warnings.catch_warnings(action="ignore"):  # about read-only arrays
-            value = torch.from_numpy(np.asarray(array, "int64" if wide_unsigned else array.dtype.name, order="C"))
+            value = torch.from_numpy(np.asarray(array, dtype, order="C"))
     if value.is_complex() or value.layout != torch.strided:
         raise ValueError(f"{name} must be a dense tensor of real numbers, got {value.dtype} in {value.layout}")
     if value.ndim == 0 or value.numel() == 0:

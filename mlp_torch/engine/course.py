@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from mlp_torch.checks import conforms
 from mlp_torch.engine.best import BestEpoch
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.optimizers import rate_table
@@ -121,6 +122,9 @@ class Course:
         for tensor, saved in zip((*self.members.tensors(), *self.best.tensors()), state["tensors"], strict=True):
             tensor.copy_(saved.view(tensor.shape))
         self.history, self.finished = list(state["history"]), state["finished"]
+        numbered = [epoch["epoch"] for epoch in self.history] == list(range(1, len(self.history) + 1))
+        if not (numbered and conforms(self.history, list[dict[str, float | int]]) and type(self.finished) is bool):
+            raise ValueError("the history is not a run's")
         self.taken = len(self.history) * self.job.steps_per_epoch
         if "epoch" in state:
             self.taken += state["epoch"]["steps"]

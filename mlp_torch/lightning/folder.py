@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from mlp_torch import checkpoint
 from mlp_torch.engine.course import Epoch
@@ -87,8 +88,8 @@ class RunFolder:
         with checkpoint.incomplete(self.last):
             before, same_data, state = (
                 dict(training["recipe"]),
-                training["fingerprint"] == fingerprint,
-                training["loop"],
+                str(training["fingerprint"]) == fingerprint,
+                dict(training["loop"]),
             )
         if not same_data:
             raise ValueError(f"{str(self.path)!r} was trained on other data than {recipe.data!r}; use another --out")
@@ -109,9 +110,9 @@ class RunFolder:
 
     def _require_same(self, before: dict[str, Any], recipe: Recipe) -> None:
         for name, now in asdict(recipe).items():
-            if name not in PLACES and before.get(name, now) != now:
+            if name not in PLACES and (isinstance(then := before.get(name, now), Tensor) or then != now):
                 raise ValueError(
-                    f"{str(self.path)!r} was started with {name} {before[name]}, not {now}; "
+                    f"{str(self.path)!r} was started with {name} {then}, not {now}; "
                     f"pass --config {self.config} to resume it, or use another --out"
                 )
 

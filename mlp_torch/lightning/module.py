@@ -1,6 +1,6 @@
 """An ordinary LightningModule, for any Trainer and any DataLoader."""
 
-import pickle
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -87,17 +87,13 @@ class MLPModule(LightningModule):
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """Lightning's own, except that the file is never allowed to run code, wherever it comes from."""
         kwargs["weights_only"] = True
+        if isinstance(checkpoint_path, str | os.PathLike) and os.path.isfile(checkpoint_path):
+            checkpoint.plain_values(checkpoint_path)  # for its clear errors
         try:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         except KeyError as error:
             raise ValueError(
                 f"{str(checkpoint_path)!r} was not saved by a Trainer; open a run's model.ckpt with mlp_torch.load"
-            ) from error
-        except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
-                raise
-            raise ValueError(
-                f"{str(checkpoint_path)!r} is damaged, or holds more than tensors and plain values; use another"
             ) from error
 
     def forward(self, *inputs: Tensor | None, **named: Tensor | None) -> Tensor:

@@ -28,7 +28,7 @@ class Run(Callback):
     def __init__(self, training: Training, folder: RunFolder) -> None:
         self.training, self.course, self.folder = training, training.course, folder
         self.fingerprint, self._saved_at = _fingerprint(training.examples), -SAVE_SECONDS
-        if state := folder.saved_state(training.recipe, self.fingerprint):
+        if (state := folder.saved_state(training.recipe, self.fingerprint)) is not None:
             with checkpoint.incomplete(folder.last):
                 self.course.load_state_dict(state)
         self.done = self.course.finished and folder.model.exists()  # before this process came to it

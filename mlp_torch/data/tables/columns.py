@@ -19,13 +19,15 @@ TRUTHS = {
     **dict.fromkeys(("true", "yes", "t", "y", "1", "1.0"), 1.0),
     **dict.fromkeys(("false", "no", "f", "n", "0", "0.0"), 0.0),
 }
+KINDS = ("number", "date", "time", "boolean", "category")
+STYLES = (None, "point", "comma", "day-first", "month-first")
 FLAGS = {"number": "--decimal point or --decimal comma", "date": "--date-order day-first or --date-order month-first"}
 
 
 @dataclass
 class Column:
     name: str
-    kind: str  # number, date, time, boolean or category
+    kind: str  # one of KINDS
     style: str | None = None  # the decimal mark, or the order of day and month
     levels: list[str] = field(default_factory=list)  # a category's, by code; any other gets the next code
     pooled: bool = False  # whether training had any such other

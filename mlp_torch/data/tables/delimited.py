@@ -139,7 +139,7 @@ class _Rows:
                 long |= dict(zip(np.flatnonzero(whole)[breaks > 0], cells.filter(breaks > 0).to_pylist(), strict=True))
         lines = self.line + spans.cumsum() - spans
         for place, text in sorted(long.items()):
-            if len(self.names) > 1 and self._holds_rows(text):
+            if len(self.names) > 1 and self._holds_rows(text, malformed=not whole[place]):
                 raise ValueError(
                     f"a quote on line {lines[place]} is never closed and swallows the rows after it; mend it"
                 )
@@ -153,8 +153,8 @@ class _Rows:
         cells = {name: pa.chunked_array([column]) for name, column in zip(self.names, columns, strict=True)}
         return Table(cells, lines[whole], malformed, self.separator, details)
 
-    def _holds_rows(self, text: str) -> bool:
+    def _holds_rows(self, text: str, malformed: bool) -> bool:
         """Whether the further lines of one cell, or of one malformed record, look like rows of the table."""
         further = [line for line in text.split("\n")[1:] if line.strip()]
         like_rows = sum(line.count(self.separator) >= len(self.names) - 1 for line in further)
-        return like_rows >= (1 if len(self.names) > 4 else 3) and like_rows >= 0.9 * len(further)
+        return like_rows >= (1 if len(self.names) > 4 else 3) and (malformed or like_rows >= 0.9 * len(further))

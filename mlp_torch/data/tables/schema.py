@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlp_torch.checks import conforms
 from mlp_torch.data.examples import Examples
-from mlp_torch.data.tables.columns import Column, note_rows, settle_styles
+from mlp_torch.data.tables.columns import KINDS, STYLES, Column, note_rows, settle_styles
 from mlp_torch.data.tables.names import Finder, listed, suggestion
 from mlp_torch.data.tables.reading import chunks_of, naming
 from mlp_torch.data.tables.table import Table, Wanted, joined
@@ -37,7 +38,11 @@ class Schema:
     def of(cls, described: dict[str, Any]) -> Self:
         target = Target(Column(**described["target"]["column"]), described["target"]["labels"])
         columns = [Column(**column) for column in described["columns"]]
-        return replace(cls(**described), columns=columns, target=target)
+        schema = replace(cls(**described), columns=columns, target=target)
+        known = all(column.kind in KINDS and column.style in STYLES for column in (*columns, target.column))
+        if not (conforms(schema, cls) and known and all(style in STYLES for style in schema.styles.values())):
+            raise ValueError("the table's description is not one of ours")
+        return schema
 
     def chunks(self, source: Any, reading: Reading) -> Iterator[tuple[Table, Tensor]]:
         """Each chunk of a table's rows, with their features."""

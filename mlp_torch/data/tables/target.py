@@ -42,7 +42,7 @@ class Target:
             return np.where(np.isin(numeric(spellings, keep=True), numeric(na)), np.nan, codes)
 
         codes = by_spelling(text, places)
-        return np.array(labels)[np.nan_to_num(codes).astype(np.int64)], ~np.isnan(codes)
+        return np.array(labels or [""])[np.nan_to_num(codes).astype(np.int64)], ~np.isnan(codes)
 
 
 def learn_target(
