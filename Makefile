@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
 
-.PHONY: train test lint benchmark pictures
+.PHONY: train test lint benchmark chart checkpoints pictures
 
 train: .venv/installed
 	$(BIN)/mlp-torch train $(ARGS)
@@ -15,13 +15,24 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/installed
+benchmark: .venv/peers
 	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+chart: .venv/peers
+	$(BIN)/python scripts/benchmark.py --workloads small table image --turns 12 --chart docs/speed.png $(ARGS)
+
+checkpoints: .venv/installed
+	$(BIN)/python scripts/build_checkpoints.py $(ARGS)
 
 pictures: .venv/installed
 	$(BIN)/mlp-torch graph --sizes 2 3 2 --values docs/example.json --out docs/graph.svg
 	$(BIN)/mlp-torch graph --sizes 2 3 2 --values docs/example.json --view neurons --out docs/neurons.svg
 	$(BIN)/mlp-torch plot losses --out docs/losses.png
+	$(BIN)/mlp-torch plot cloud checkpoints/shapes.ckpt shapes --row 299 --out docs/cloud.png
+
+.venv/peers: .venv/installed
+	$(BIN)/pip install -e ".[peers]" $(if $(shell command -v nvidia-smi),"jax[cuda13]")
+	touch $@
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'

@@ -15,7 +15,9 @@ if not torch.cuda.is_available():
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("search", settings.get_profile("seeded"), derandomize=False, max_examples=2000, phases=["generate"])
+settings.register_profile(
+    "search", settings.get_profile("seeded"), derandomize=False, max_examples=2000, phases=["generate"]
+)
 settings.load_profile("seeded")
 
 

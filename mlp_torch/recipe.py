@@ -1,14 +1,25 @@
 """Everything that decides a run's result, as its config.yaml records it. This file does not import torch."""
 
+import ast
 from dataclasses import dataclass, fields, replace
+from importlib.resources import files
 from typing import Any, Self
 
 from mlp_torch.checks import number, one_of, whole
 from mlp_torch.settings import USUAL_EPOCHS, Settings, option
 
-# A test holds these to the tables in activations.py and losses.py, which take seconds to import.
-ACTIVATION_NAMES = ("relu", "leaky_relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "identity")
-LOSS_NAMES = ("cross_entropy", "mse", "logistic", "hinge", "squared", "perceptron")
+
+def _names_in(file: str, table: str) -> tuple[str, ...]:
+    """The keys of one of our tables, read from its source: importing it would make `--help` wait for torch."""
+    source = files("mlp_torch").joinpath(file).read_bytes()
+    (found,) = (
+        s.value for s in ast.parse(source).body if isinstance(s, ast.AnnAssign) and ast.unparse(s.target) == table
+    )
+    return tuple(map(ast.literal_eval, found.keys))  # type: ignore[union-attr]
+
+
+ACTIVATION_NAMES = _names_in("activations.py", "ACTIVATIONS")
+LOSS_NAMES = _names_in("losses.py", "TRAINABLE")
 NORM_NAMES = ("batch", "layer", "head")  # the last is for a PointNet
 ROTATIONS = ("x", "y", "z", "all")
 TASKS = ("classification", "regression")

@@ -93,7 +93,9 @@ def _reporting_lost_processes(cluster: Cluster) -> Iterator[None]:
     except RuntimeError as error:
         if cluster.size == 1 or not re.search("gloo|NCCL|Connection|socket", str(error), re.IGNORECASE):
             raise
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = (
+            re.sub(r"^\[\S+\] ", "", str(error).strip()).partition("\n")[0].partition(". ")[0]
+        )  # less its source line
         raise OSError(f"lost touch with the run's other processes ({cause}); continue with --resume") from error
 
 

@@ -39,7 +39,7 @@ class _Graph(nn.Module):
 def write_graph(predictor: "Predictor", file: IO[bytes], dtype: str | None) -> dict[str, Any]:
     """Returns the graph's input and outputs. The input is float32 unless that would have blurred the training data."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise ValueError("ONNX export needs two more packages; run pip install 'mlp-torch[onnx]'")
+        raise ValueError("ONNX export needs two more packages; run pip install onnx onnxscript")
     if sum(tensor.nbytes for tensor in predictor.state_dict().values()) > MOST_BYTES:
         raise ValueError("an ONNX file holds at most 2 GB; export a state_dict to .pt instead")
     dtype = one_of(

@@ -1,9 +1,11 @@
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -36,6 +38,22 @@ def test_manual_gradients_train_as_autograd_does(options, device):
         trainer(device, **options).fit(module, loader(*data))
     torch.testing.assert_close(flat(modules[0]), flat(modules[1]))
     assert not torch.allclose(flat(modules[0]).float(), flat(model))
+
+
+@pytest.mark.parametrize("accumulated", [1, 3])
+def test_the_training_loss_is_logged_as_lightning_would(accumulated):
+    class Stock(MLPModule):
+        def _log_loss(self, loss):
+            self.log("train_loss", loss, prog_bar=True)
+
+    model, data, records = MLP([5, 8, 3]), loader(*blobs()), []
+    for kind in (MLPModule, Stock):
+        options = {"log_every_n_steps": 2, "accumulate_grad_batches": accumulated, "enable_progress_bar": True}
+        (fitting := trainer(logger=CSVLogger("logs"), **options)).fit(kind(copy.deepcopy(model)), data, data)
+        written = Path(fitting.logger.log_dir, "metrics.csv").read_text()
+        records.append((written, fitting.callback_metrics, fitting.logged_metrics, fitting.progress_bar_metrics))
+    assert records[0] == records[1]
+    assert "train_loss" in written
 
 
 @pytest.mark.parametrize("rule", [LinearRule, LossRule])

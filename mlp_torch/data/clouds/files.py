@@ -73,7 +73,7 @@ def _sampled(path: Path, count: int) -> np.ndarray:
     try:
         import trimesh
     except ImportError:
-        raise ValueError("reading it needs trimesh; run pip install 'mlp-torch[meshes]'") from None
+        raise ValueError("reading it needs trimesh; run pip install trimesh") from None
     try:
         parts: list[Any] = trimesh.load_scene(path, process=False, skip_materials=True).dump()
         triangles = [np.asarray(part.triangles) for part in parts if len(getattr(part, "faces", ()))]
