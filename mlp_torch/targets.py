@@ -67,11 +67,12 @@ def signs(scores: Tensor, target: Tensor) -> Targets:
     tensor([[-1., -1.,  1.]])
     """
     if target.shape == scores.shape or (*target.shape, 1) == scores.shape or target.shape == (*scores.shape, 1):
-        label = target.detach().to(scores.dtype).reshape(scores.shape)
+        label = (target.detach() if target.requires_grad else target).to(scores.dtype)
+        label = label if label.shape == scores.shape else label.reshape(scores.shape)
         if target.dtype == torch.bool:
             return Targets((2 * label).sub_(1), target.shape)
-        valid = label.sign().eq_(label)  # 1 for −1, 0 and 1; arithmetic is far faster than `where` on a CPU
-        return Targets(valid.div_(valid).copysign(label - 0.5), target.shape)
+        valid = label.sign().eq_(label)  # 1 for −1, 0 and 1. On a CPU, adding 0·valid/valid is far faster than `where`
+        return Targets(torch.threshold(label, 0, -1).addcdiv(valid, valid, value=0), target.shape)
     hit, weight = _one_hot(scores, target)
     return Targets(hit.mul_(2).sub_(1), target.shape, weight, classes=True)
 

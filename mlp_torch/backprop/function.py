@@ -50,18 +50,44 @@ class ManualBackward(nn.Module):
         return through_rules(layers_of(self.wrapped, self.rules), x, extras)
 
 
-def through_rules(
-    layers: Sequence[Layer], x: Tensor, extras: Sequence[Tensor], loss: tuple[Layer, Tensor] | None = None
-) -> Tensor:
-    """The layers' output, or with a loss and its target that loss, attached to autograd's graph by their rules."""
+def through_rules(layers: Sequence[Layer], x: Tensor, extras: Sequence[Tensor]) -> Tensor:
+    """The layers' output, attached to autograd's graph by their rules."""
     if any(extra.requires_grad for extra in extras):
         raise ValueError("the rules give a gradient for the first input only; detach the others")
-    if not layers and not loss:
+    if not layers:
         return x
     with torch.no_grad():  # the pass comes first, as it finds the parameters that it uses
-        nodes = tape.forward(shortened(layers), (x, *extras), loss)
+        nodes = tape.forward(shortened(layers), (x, *extras))
     parameters = dict.fromkeys(parameter for node in nodes for parameter in node.parameters.values())
     return _Rules.apply(nodes, x, *parameters)
+
+
+def loss_through_rules(layers: Sequence[Layer], loss: Layer, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+    """A training step's loss. Both passes are taken at once, which leaves autograd only the gradients to hand out.
+
+    Not so in half precision, where a loss's scale must enter the backward pass at its start, against underflow.
+    """
+    half = inputs[0].dtype == torch.float16 or torch.is_autocast_enabled(y.device.type)
+    if half or any(tensor.requires_grad for tensor in inputs):
+        return through_rules([loss], through_rules(layers, inputs[0], inputs[1:]), [y])
+    with torch.no_grad():
+        nodes, grads = tape.run(shortened(layers), loss, inputs, y, to_input=False)
+    return _Known.apply((nodes[-1].output, *grads.values()), *grads)
+
+
+class _Known(torch.autograd.Function):
+    """A number whose gradient by each parameter is known already."""
+
+    @staticmethod
+    def forward(ctx: Any, known: tuple[Tensor, ...], *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(*known[1:])
+        ctx.parameters = parameters
+        return known[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grads = torch._foreach_mul(ctx.saved_tensors, grad_loss.detach())
+        return None, *_first_derivatives(grads, (grad_loss, *ctx.parameters))
 
 
 class _Rules(torch.autograd.Function):
@@ -87,10 +113,7 @@ class _Rules(torch.autograd.Function):
         with torch.no_grad(), casting:
             total = tape.backward(nodes, grad_output, to_input=ctx.needs_input_grad[1])
         grads = [nodes[0].grad_input, *map(total.get, ctx.parameters)]
-        if torch.is_grad_enabled():  # create_graph=True
-            sources = (grad_output, tensors[0], *ctx.parameters)
-            grads = [None if grad is None else _NoSecondDerivative.apply(grad, *sources) for grad in grads]
-        return None, *grads
+        return None, *_first_derivatives(grads, (grad_output, tensors[0], *ctx.parameters))
 
 
 def _stowed(saved: Any, tensors: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
@@ -105,6 +128,12 @@ def _stowed(saved: Any, tensors: list[Tensor]) -> Callable[[Sequence[Tensor]], A
         parts, make = [_stowed(part, tensors) for part in saved], getattr(type(saved), "_make", type(saved))
         return lambda found: make([part(found) for part in parts])
     return lambda found: saved
+
+
+def _first_derivatives(grads: Sequence[Tensor | None], sources: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    if not torch.is_grad_enabled():  # as it is with create_graph=True
+        return grads
+    return [None if grad is None else _NoSecondDerivative.apply(grad, *sources) for grad in grads]
 
 
 class _NoSecondDerivative(torch.autograd.Function):

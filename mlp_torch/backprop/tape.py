@@ -73,7 +73,8 @@ def run(
     layers: Sequence[Layer], loss: Layer, inputs: tuple[Tensor, ...], y: Tensor, to_input: bool = True
 ) -> tuple[list[Node], dict[Tensor, Tensor]]:
     """One whole pass: its nodes, and the gradient of each trainable parameter."""
-    nodes = forward(layers, inputs, (loss, y))
+    nodes = forward(layers, inputs)
+    nodes += forward([loss], (nodes[-1].output if nodes else inputs[0], y))
     return nodes, backward(nodes, torch.ones_like(nodes[-1].output), to_input)
 
 
@@ -82,16 +83,14 @@ def _trainable_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in named if p is not None and p.requires_grad}
 
 
-def forward(
-    layers: Sequence[Layer], inputs: tuple[Tensor, ...], loss: tuple[Layer, Tensor] | None = None
-) -> list[Node]:
-    """A node for each layer, and then for the loss if one is given with its target."""
+def forward(layers: Sequence[Layer], inputs: tuple[Tensor, ...]) -> list[Node]:
+    """A node for each layer."""
     nodes, x = [], inputs[0]
     for name, module, rule, extras in layers:
         given = (x, *inputs[1:]) if extras else (x,)
         x, saved = rule.forward(module, *given)
         nodes.append(Node(name, module, rule, given, x, saved, _trainable_parameters(module)))
-    return [*nodes, *forward(loss[:1], (x, loss[1]))] if loss else nodes
+    return nodes
 
 
 def backward(nodes: Sequence[Node], grad: Tensor, to_input: bool = True) -> dict[Tensor, Tensor]:
@@ -104,17 +103,17 @@ def backward(nodes: Sequence[Node], grad: Tensor, to_input: bool = True) -> dict
         node.grad_output = grad
         found = node.rule.parameter_gradients(node.module, node.saved, grad) if node.parameters else {}
         for name, parameter in node.parameters.items():
-            share = node.grads[name] = _checked(node, name, found.get(name), parameter.shape).to(parameter.dtype)
+            share = node.grads[name] = _checked(node, name, found.get(name), parameter)
             total[parameter] = total[parameter] + share if parameter in total else share
         if to_input or node is not nodes[0]:
             grad = node.grad_input = node.rule.backward(node.module, node.saved, grad)
     return total
 
 
-def _checked(node: Node, name: str, grad: Tensor | None, shape: torch.Size) -> Tensor:
-    if grad is None or grad.shape != shape:
+def _checked(node: Node, name: str, grad: Tensor | None, parameter: Tensor) -> Tensor:
+    if grad is None or grad.shape != parameter.shape:
         raise ValueError(
             f"{type(node.rule).__name__}.parameter_gradients must give {name!r} of layer {node.name!r} a gradient of "
-            f"shape {tuple(shape)}, got {None if grad is None else tuple(grad.shape)}"
+            f"shape {tuple(parameter.shape)}, got {None if grad is None else tuple(grad.shape)}"
         )
-    return grad
+    return grad if grad.dtype == parameter.dtype else grad.to(parameter.dtype)

@@ -161,7 +161,8 @@ def cloud(points: Any, critical: Any, ax: Any = None) -> Axes:
     _require_as_many(place, marked)
     place = np.pad(place[:, :3], ((0, 0), (0, max(0, 3 - place.shape[1]))))
     ax, others = _axis(ax, projection="3d"), ~marked & np.isfinite(place).all(1)
-    ax.scatter(*place[others].T, s=6, color=COLOURS[0], alpha=0.45, linewidths=0, label=f"{others.sum():,} others")
+    faint = {"s": 6 if others.sum() > 500 else 12, "alpha": 0.45, "linewidths": 0, "depthshade": False}
+    ax.scatter(*place[others].T, color=COLOURS[0], label=f"{others.sum():,} others", **faint)
     ax.scatter(*place[marked].T, s=20, color=COLOURS[1], depthshade=False, label=f"{marked.sum():,} critical points")
     ax.set(xlabel="x", ylabel="y", zlabel="z", title="Critical points")
     low, high = place[others | marked].min(0), place[others | marked].max(0)

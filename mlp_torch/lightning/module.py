@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 
 from mlp_torch import checkpoint, losses
-from mlp_torch.backprop.function import through_rules
+from mlp_torch.backprop.function import loss_through_rules, through_rules
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.backprop.registry import NoRuleError, layers_of
 from mlp_torch.blueprint import Blueprint, build_loss, build_model, describe_loss, describe_model
@@ -151,7 +151,7 @@ class MLPModule(LightningModule):
             if self.gradients != "manual":
                 return self.loss(model(*x), y)
             if self.manual_loss and not y.requires_grad:
-                return through_rules(layers_of(model), x[0], x[1:], (layers_of(self.loss, name="loss")[0], y))
+                return loss_through_rules(layers_of(model), layers_of(self.loss, name="loss")[0], x, y)
             return self.loss(through_rules(layers_of(model), x[0], x[1:]), y)
 
     def _log_loss(self, loss: Tensor) -> None:

@@ -40,6 +40,20 @@ def test_manual_gradients_train_as_autograd_does(options, device):
     assert not torch.allclose(flat(modules[0]).float(), flat(model))
 
 
+@pytest.mark.parametrize(("dtype", "to_input"), [(torch.float32, False), (torch.float32, True), (torch.float16, False)])
+def test_a_steps_loss_can_be_scaled_and_differentiated_again_and_again(dtype, to_input):
+    """The rows are so small that in float16 the weights' gradient underflows unless the scale comes first."""
+    model, (x, y) = MLP([5, 3]).to(dtype), blobs()
+    x, found = (x * 1e-7).to(dtype).requires_grad_(to_input), []
+    for gradients in ("autograd", "manual"):
+        loss, wanted = 1024 * MLPModule(model, gradients=gradients).training_step((x, y)), [model[0].weight, x]
+        found += [torch.autograd.grad(loss, wanted[: 1 + to_input], retain_graph=True) for _ in range(2)]
+    for grads in found[1:]:
+        torch.testing.assert_close(grads, found[0], rtol=0.01, atol=1e-7)
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(loss, wanted[0], create_graph=True)[0].sum().backward()
+
+
 @pytest.mark.parametrize("accumulated", [1, 3])
 def test_the_training_loss_is_logged_as_lightning_would(accumulated):
     class Stock(MLPModule):
