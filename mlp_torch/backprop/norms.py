@@ -37,10 +37,12 @@ class NormRule(StockRule):
     def backward(self, layer: Any, saved: Normalised, grad_n: Tensor) -> Tensor:
         unit, inverse, gain, _, axes, real, count, dtype = saved
         g = _times(_times(grad_n.to(unit.dtype), gain), real)
-        if axes:
-            through_mean, through_spread = g.sum(axes, keepdim=True) / count, (g * unit).sum(axes, keepdim=True) / count
-            g = _times(torch.addcmul(g - through_mean, unit, through_spread, value=-1), real)
-        return (g * inverse).to(dtype)
+        if not axes:
+            return (g * inverse).to(dtype)
+        grad_z = g * unit  # from here on in place, as a new tensor costs more than the arithmetic
+        through_mean, through_spread = g.sum(axes, keepdim=True) / count, grad_z.sum(axes, keepdim=True) / count
+        torch.sub(g, through_mean, out=grad_z).addcmul_(unit, through_spread, value=-1).mul_(inverse)
+        return (grad_z if real is None else grad_z.mul_(real)).to(dtype)
 
     def parameter_gradients(self, layer: Any, saved: Normalised, grad_n: Tensor) -> dict[str, Tensor]:
         """Each γ and β is shared by many values, whose gradients add up."""

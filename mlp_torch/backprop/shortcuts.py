@@ -3,7 +3,7 @@
 `backpropagate`, checks and drawings never use them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,11 +35,12 @@ FASTER: dict[type, Rule] = {ActivationRule: SlopeRule(), LinearRule: LinearRule(
 LINEAR_POOL = LinearPoolRule()
 
 
-def shortened(layers: Sequence[Layer]) -> list[Layer]:
-    """The same pass by the fastest rules. A rule of the user's own always stays."""
+def shortened(layers: Sequence[Layer], further: Mapping[type, Rule] | None = None) -> list[Layer]:
+    """The same pass by the fastest rules, and by `further` ones. A rule of the user's own always stays."""
+    faster = {**FASTER, **further} if further else FASTER
     found: list[Layer] = []
     for layer in layers:
-        found.append(Layer(layer.name, layer.module, FASTER.get(type(layer.rule), layer.rule), layer.extras))
+        found.append(Layer(layer.name, layer.module, faster.get(type(layer.rule), layer.rule), layer.extras))
         if type(layer.rule) is MaxPoolRule and [type(each.rule) for each in found[-3:-1]] == [LinearRule, SlopeRule]:
             together = nn.Sequential(*(each.module for each in found[-3:]))
             found[-3:] = [layer._replace(module=together, rule=LINEAR_POOL)]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mlp_torch.backprop import tape
-from mlp_torch.backprop.layers import bias_gradient, input_gradient, weight_gradient
+from mlp_torch.backprop.layers import DropoutRule, bias_gradient, input_gradient, weight_gradient
 from mlp_torch.backprop.registry import Layer, layers_of
 from mlp_torch.backprop.shortcuts import shortened
 from mlp_torch.engine.job import Job
-from mlp_torch.engine.masks import Masks
+from mlp_torch.engine.masks import CheapDropoutRule, Masks
 from mlp_torch.engine.optimizers import flat_update
 from mlp_torch.engine.stack import ChunkLoss, Stack
 from mlp_torch.engine.step import Chunk
@@ -108,7 +108,7 @@ class TapeStep:
         self.job, self.loss = job, loss
         members = job.members
         self.grads = torch.zeros_like(members.values)
-        self.layers = [shortened(layers_of(network)) for network in members.networks]
+        self.layers = [shortened(layers_of(n), {DropoutRule: CheapDropoutRule()}) for n in members.networks]
         self.places = [
             {parameter: members.view(grads, name) for name, parameter in members.parameters(member).items()}
             for member, grads in enumerate(self.grads)

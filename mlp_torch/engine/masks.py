@@ -2,9 +2,12 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from mlp_torch.backprop.layers import DropoutRule
 
 REUSE = 16
 
@@ -28,3 +31,13 @@ class Masks:
         """From 16 random bits per value, drawn 64 at a time: several times cheaper than `bernoulli_`."""
         torch.ge(self.bits.random_(-(2**63), None).view(torch.int16), self.dropped - 2**15, out=self.values)
         self.values.mul_(2**16 / (2**16 - self.dropped))
+
+
+class CheapDropoutRule(DropoutRule):
+    """For the tape on a CPU, with a fresh mask of cheap bits in every step."""
+
+    def forward(self, layer: nn.Dropout, x: Tensor) -> tuple[Tensor, Any]:
+        if not (layer.training and 0 < layer.p < 1 and x.is_cpu):
+            return super().forward(layer, x)
+        (masks := Masks(x, 1, layer.p)).draw()
+        return x * masks.windows[0], masks.windows[0]
