@@ -106,6 +106,7 @@ def test_an_arrays_shape_chooses_the_model(shape, flags, pointnet, cli):
         "\ufeffX,Y,Z\r\n0.5,1.25,-3\r\n1e-3, 2, 4\r\n-7, 8.5, 9,\r\n1000,11,12\r\n\r\n",
         "//X Y Z\n4\n# é\n0,5\t1,25\t-3\n0,001\t2\t4\n-7\t8,5\t9\n1000\t11\t12 # last",
         '"x";"y";"z"\n0,5;1,25;-3\n0,001;2;4\n-7;8,5;9\n1000;11;12\nnan;nan;nan\n',
+        "Scan 3 of 2020\nZ X Y\n-3 0.5 1.25\n4 0.001 2\n9 -7 8.5\n12 1000 11",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -133,6 +134,7 @@ def test_modelnets_joined_header_and_a_ply_cloud(folder):
         ("a.xyz", "", "it is empty"),
         ("a.xyz", "x y z\n", "no line of numbers"),
         ("a.xyz", "1 2 3\n4 5\n", "line 2 is not 3 numbers"),
+        ("a.xyz", "n/a 2 3\n4 5 6\n", "line 1 is not 3 numbers but 'n/a 2 3'"),
         ("a.xyz", "1 2 3\n4 inf 6\n", "point 1, counting from 0, holds NaN or infinity"),
         ("a.npy", "text", "it is damaged"),
         ("a.npy", np.zeros((0, 3)), "it has no points"),

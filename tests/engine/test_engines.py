@@ -149,11 +149,13 @@ def test_the_reference_engine_is_a_plain_torch_loop(optimizer):
     torch.testing.assert_close(flat(loop.trained(model)), flat(plain), rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize(("engine", "stack"), [*((engine, True) for engine in ENGINES), ("manual", False)])
-def test_dropout_has_its_rate_and_one_mask_for_both_passes(engine, stack):
+@pytest.mark.parametrize("engine", [*ENGINES, "tape"])
+def test_dropout_has_its_rate_and_one_mask_for_both_passes(engine):
     """With every hidden activation 1 and one row per step, the two layers' gradients each spell out the mask."""
     width, rate = 600, 0.25
-    model = MLP([1, width, 1], dropout=rate, bias=False).append(nn.Identity() if stack else nn.Flatten())
+    model = MLP([1, width, 1], dropout=rate, bias=False)
+    if engine == "tape":  # which the manual engine takes for what is not a stack
+        model, engine = model.append(nn.Flatten()), "manual"
     nn.init.ones_(model[0].weight), nn.init.ones_(model[3].weight)
     options = {"optimizer": "sgd", "momentum": 0, "lr": 1e-4, "schedule": "constant", "epochs": 2, "members": 2}
     loop = make_loop(model, torch.ones(1, 1), torch.zeros(1, 1), engine=engine, **options)

@@ -1,6 +1,7 @@
 """One cloud from one file: text, NumPy, or a mesh or cloud that trimesh reads."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def _array(path: Path) -> np.ndarray:
 
 
 def _text(path: Path) -> np.ndarray:
-    """A point on each line. Comments, and a header or a count above the first point, are passed over."""
+    """A point on each line. Comments, titles and a count are passed over; a header may put x, y and z in any order."""
     content = path.read_bytes()
     text = content.decode(encoding_of(content)).removeprefix("\ufeff")
     lines = [
@@ -50,15 +51,26 @@ def _text(path: Path) -> np.ndarray:
     # Commas separate the numbers, unless something else does: then they are decimal ones.
     decimal = any(re.search(r";|\d\s+[-+\d]", line) for _, line in lines[2:3] or lines[-1:])
     rows = [(n, line.replace(",", "." if decimal else " ").replace(";", " ").split()) for n, line in lines]
-    first = next((place for place, (_, cells) in enumerate(rows) if len(cells) > 1 and _numbers(cells)), None)
+    first = next((place for place, (_, cells) in enumerate(rows) if _like_a_point(cells)), None)
     if first is None:
         raise ValueError("it has no line of numbers, such as 0.5 1.2 -3; leave it out, or save it as x y z text")
     try:
-        return np.array([cells for _, cells in rows[first:]], dtype=float)
+        points = np.array([cells for _, cells in rows[first:]], dtype=float)
     except ValueError:
-        width = len(rows[first][1])
-        line = next(n for n, cells in rows[first:] if len(cells) != width or not _numbers(cells))
-        raise ValueError(f"line {line} is not {width} numbers as line {rows[first][0]} is; mend or delete it") from None
+        width = Counter(len(cells) for _, cells in rows[first:]).most_common(1)[0][0]
+        line, cells = next((n, cells) for n, cells in rows[first:] if len(cells) != width or not _numbers(cells))
+        raise ValueError(
+            f"line {line} is not {width} numbers but {' '.join(cells)[:60]!r}; mend or delete it"
+        ) from None
+    names = [name.lower() for name in rows[first - 1][1]] if first else []
+    if len(names) != points.shape[1]:
+        return points
+    return points[:, np.argsort([{"x": 0, "y": 1, "z": 2}.get(name, 3) for name in names], kind="stable")]
+
+
+def _like_a_point(cells: list[str]) -> bool:
+    """Mostly numbers, so that a damaged first point is not taken for a title."""
+    return sum(_numbers([cell]) for cell in cells) > max(1, len(cells) / 2)
 
 
 def _numbers(cells: list[str]) -> bool:
