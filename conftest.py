@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 from mlp_torch.cli import main
 
+# The processes that tests start must find this checkout too, whether or not it is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported: the kernels then run on the CPU
 
