@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
 
-.PHONY: train test lint benchmark chart checkpoints pictures
+.PHONY: train test lint gpu benchmark chart checkpoints pictures
 
 train: .venv/installed
 	$(BIN)/mlp-torch train $(ARGS)
@@ -14,6 +14,13 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Uses $(PYTHON) as it is if that has the packages, and otherwise sets up .venv.
+NEEDED := torch torchvision triton lightning jsonargparse matplotlib pandas pyarrow rich filelock charset_normalizer pytest
+gpu:
+	@if $(PYTHON) -c 'import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' $(NEEDED); \
+	then $(PYTHON) scripts/gpu.py $(ARGS); \
+	else $(MAKE) .venv/peers && $(BIN)/python scripts/gpu.py $(ARGS); fi
 
 benchmark: .venv/peers
 	$(BIN)/python scripts/benchmark.py $(ARGS)

@@ -166,7 +166,12 @@ class Recipe(Settings, Columns, Clouds):
         if self.devices * self.nodes > 1:
             self.stream = True
             if ":" in self.device:
-                raise ValueError(f"--device {self.device} is one GPU; choose several with CUDA_VISIBLE_DEVICES instead")
+                first = int(self.device.partition(":")[2])
+                numbers = ",".join(map(str, range(first, first + self.devices)[:16]))
+                raise ValueError(
+                    f"--device {self.device} names one GPU, but this run has several processes; "
+                    f"pass --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES={numbers}"
+                )
         for declared in () if self.is_table else fields(Columns):
             if declared.name != "data_dir" and getattr(self, declared.name):
                 raise ValueError(f"--{declared.name.replace('_', '-')} is for a table; name its target with --target")

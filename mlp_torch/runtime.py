@@ -1,7 +1,7 @@
 """How a model is run: its arguments, its device, and the process-wide settings that a call borrows and puts back."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -68,20 +68,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def captured(run: Callable[[], None]) -> Callable[[], None]:
-    """`run` as a CUDA graph, whose replay costs one launch. `run` is called once for real first.
+def uses_tf32() -> bool:
+    """Whether products on a GPU round to TF32. Both of torch's switches set this value, and reading it never fails."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
-    That first call compiles kernels and lets cuBLAS set itself up, neither of which may happen during capture.
-    """
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        run()
 
-    def replay(buffers: object = run) -> None:  # the graph has only their addresses, so `run` keeps the buffers alive
-        graph.replay()
-
-    return replay
+@contextmanager
+def gpu_precision(precision: str) -> Iterator[None]:
+    """Take products on a GPU in "tf32" or in "float32", whichever of torch's switches the caller has used."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if precision == "tf32" else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = "none"  # which follows `torch.backends.fp32_precision` again, as it may have before
+        if matmul.fp32_precision != before:
+            matmul.fp32_precision = before

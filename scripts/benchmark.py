@@ -12,7 +12,7 @@ import statistics
 from dataclasses import replace
 
 import torch
-from bench.contest import Result, call, checked_engine, contenders_for, contest, product_rate
+from bench.contest import Result, call, checked_engine, contenders_for, contest, product_rate, start_processes
 from bench.work import WORKLOADS, Work
 
 from mlp_torch.runtime import resolve_device
@@ -29,6 +29,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--random", type=int, default=0, metavar="N", help="draw that many shapes")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of those; by default a fresh one")
     parser.add_argument("--members", type=int, default=1, help="networks trained at once")
+    parser.add_argument("--steps", type=int, default=Work.steps, help="in an epoch")
     parser.add_argument("--features", nargs="+", choices=FEATURES, default=[], help="time these features")
     parser.add_argument(
         "--peers", nargs="+", default=[""], metavar="WORD", help="only the peers with one in their name"
@@ -43,8 +44,8 @@ def parse() -> argparse.Namespace:
         Work(tuple(options.sizes or (1, 1)), 1).model()
     except ValueError as error:
         parser.error(str(error))
-    if min(options.batch_size, options.members, options.turns) < 1:
-        parser.error("--batch-size, --members and --turns must be at least 1")
+    if min(options.batch_size, options.members, options.steps, options.turns) < 1:
+        parser.error("--batch-size, --members, --steps and --turns must be at least 1")
     return options
 
 
@@ -55,6 +56,7 @@ def chosen_work(options: argparse.Namespace) -> dict[str, Work]:
     works |= {"yours": Work(tuple(options.sizes), options.batch_size)} if options.sizes else {}
     works |= {f"random {n + 1}": Work.drawn(chance) for n in range(6 if everything else options.random)}
     common = {"members": options.members, "device": options.device, "precision": options.precision}
+    common["steps"] = options.steps
     works = {name: replace(work, **common) for name, work in works.items()}
     if everything:
         options.features = FEATURES
@@ -69,6 +71,7 @@ def chosen_work(options: argparse.Namespace) -> dict[str, Work]:
 def race(name: str, work: Work, options: argparse.Namespace) -> dict[str, Result]:
     peers, ours = contenders_for(work)
     peers = {peer: each for peer, each in peers.items() if any(word.lower() in peer.lower() for word in options.peers)}
+    start_processes(peers | ours)
     engine, floor = call("fit", checked_engine, work), work.flops / call("fit", product_rate, work) * 1e6
     outcomes = contest(work, peers | ours, 1 if work.steps == 1 and work.flops > 5 * EPOCH_FLOPS else options.turns)
     results = {contender: found for contender, found in outcomes.items() if isinstance(found, Result)}

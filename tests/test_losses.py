@@ -119,6 +119,7 @@ def test_several_scores_are_one_versus_rest():
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.not_simulated
 def test_works_in_other_peoples_code(name, device):
     loss, (scores, target) = LOSSES[name](reduction="none"), case(name, (3, 17), device)
     expected = loss(scores.flatten(0, 1), target.flatten(0, 1)).unflatten(0, (3, 17))
@@ -132,6 +133,7 @@ def test_works_in_other_peoples_code(name, device):
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
+@pytest.mark.not_simulated
 def test_per_row_gradients_through_torch_func(name, device):
     model, loss, (x, y) = MLP([4, 5, 4]).to(device), TRAINABLE[name](), case(name, (6,), device)
     row_gradient = torch.func.grad(lambda p, x, y: loss(torch.func.functional_call(model, p, x), y))

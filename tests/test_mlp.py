@@ -68,6 +68,7 @@ def test_permuting_features_with_the_first_layers_columns_changes_nothing(device
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.not_simulated
 def test_works_in_other_peoples_code(activation, device):
     model, x = MLP([3, 4, 2], activation).to(device), torch.randn(2, 5, 3, device=device)
     expected = model(x.flatten(0, 1)).view(2, 5, 2)

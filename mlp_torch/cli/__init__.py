@@ -1,5 +1,6 @@
 """The `mlp-torch` command. Results go to stdout; progress, notices and errors go to stderr."""
 
+import io
 import os
 import sys
 import warnings
@@ -12,6 +13,8 @@ from mlp_torch.cli.parser import parse
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe or a file would get a code page without ∂
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         command, options = parse(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():

@@ -24,15 +24,18 @@ from mlp_torch.lightning.folder import RunFolder, claimed
 from mlp_torch.lightning.run import Run
 from mlp_torch.lightning.trainer import run_course
 from mlp_torch.lightning.training import OUT_OF_FOLD, Training
+from mlp_torch.memory import explaining_gpu_memory
 from mlp_torch.mlp import count_parameters
 from mlp_torch.recipe import TASKS, Recipe
+from mlp_torch.runtime import gpu_precision
 
 MOST_LISTED = 100  # columns
+LESS_MEMORY = "lower --batch-size, --hidden or --members, or pass --stream"
 
 
 def run(recipe: Recipe, out: str | None, resume: bool) -> int:
     cluster = Cluster.of(recipe)
-    with _gpu_precision(recipe.precision), _reporting_lost_processes(cluster):
+    with gpu_precision(recipe.precision), explaining_gpu_memory(LESS_MEMORY), _reporting_lost_processes(cluster):
         if not cluster.is_first:
             with warnings.catch_warnings(action="ignore"), suppress(DivergedError):  # the first process reports both
                 run_course(Training(recipe, cluster=cluster).course, cluster=cluster)
@@ -74,16 +77,6 @@ def _score_lines(scores: dict[str, Any], members: int) -> dict[str, str]:
     if members > 1 and not found.keys() & {"test", "validation"}:
         found["ensemble"] = "not scored, as its members trained on these rows; pass --test FILE"
     return found
-
-
-@contextmanager
-def _gpu_precision(precision: str) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, precision == "tf32"
-    try:
-        yield
-    finally:
-        matmul.allow_tf32 = before
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor, nn
 from mlp_torch import losses
 from mlp_torch.backprop.labels import check_labels
 from mlp_torch.backprop.loss_rules import LOSS_RULES
-from mlp_torch.data.disk import DiskRows, Stored, blocks, gathered, stored
+from mlp_torch.data.disk import DiskRows, Stored, stored
 from mlp_torch.data.split import Split, hold_out
 from mlp_torch.data.tensors import as_tensor, require_finite, require_finite_inputs
 from mlp_torch.engine.members import Members, require_room, trainable_dtype
-from mlp_torch.engine.rows import Batch, Rows
-from mlp_torch.memory import CPU, fits_whole
+from mlp_torch.engine.rows import Rows, Transfer
+from mlp_torch.memory import CPU, fits_whole, is_out_of_memory
 from mlp_torch.runtime import arguments, evaluating, isolated, resolve_device
 from mlp_torch.settings import Settings
 
@@ -40,8 +39,10 @@ class Job:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be an nn.Module, such as MLP([4, 16, 3]), got {model!r}")
-        self.model, self.settings, self.prepare = model, settings, prepare
+        self.model, self.settings = model, settings
         self.device, self.dtype = resolve_device(settings.device), trainable_dtype(model)
+        looks_up = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
+        self.transfer = Transfer(self.device, self.dtype, looks_up, prepare)
         loss = None if loss is None else losses.trainable(loss)
         inputs = [stored("x", value) for value in arguments(x)]
         copied = sum(value.shape.numel() for value in inputs if not self._in_place(value))
@@ -88,33 +89,16 @@ class Job:
                 )
         home = CPU if self.streamed else self.device
         target, index = (
-            require_finite(f"{prefix}y", self._typed(target, home, False)),
+            require_finite(f"{prefix}y", self.transfer.typed(target, home, False)),
             torch.arange(len(target), device=home),
         )
         if not self.streamed:
-            return Rows(require_finite_inputs(f"{prefix}x", self._on_device(inputs)), target, index)
+            return Rows(require_finite_inputs(f"{prefix}x", self.transfer.inputs(inputs)), target, index)
         inputs = tuple(value.cpu() if isinstance(value, Tensor) else value for value in inputs)
-        if self.prepare is None and all(isinstance(value, Tensor) for value in inputs):  # a disk's are checked as read
+        # Rows from a disk are checked as they are read.
+        if self.transfer.prepare is None and all(isinstance(value, Tensor) for value in inputs):
             require_finite_inputs(f"{prefix}x", cast(tuple[Tensor, ...], inputs))
-        return Rows(inputs, target, index, self._deliver)
-
-    def _deliver(self, batch: Batch) -> Batch:
-        x, y = batch
-        return self._on_device(arguments(self.prepare(x[0].to(self.device))) if self.prepare else x), y.to(self.device)
-
-    def _on_device(self, inputs: tuple[Stored, ...]) -> tuple[Tensor, ...]:
-        """Whole numbers are features too, unless the model looks them up or they come later, like a mask."""
-        return tuple(self._typed(x, self.device, place == 0 and not self._looks_up) for place, x in enumerate(inputs))
-
-    @cached_property
-    def _looks_up(self) -> bool:
-        return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.model.modules())
-
-    def _typed(self, value: Stored, device: torch.device, as_float: bool) -> Tensor:
-        dtype = self.dtype if as_float or value.dtype.is_floating_point else value.dtype
-        if isinstance(value, Tensor):
-            return value.to(device, dtype).contiguous()
-        return gathered(blocks(value), torch.empty(value.shape, dtype=dtype, device=device))
+        return Rows(inputs, target, index, self.transfer.batch)
 
     def _try_model(self, data: Rows, name: str) -> Tensor:
         """The scores of the first few rows."""
@@ -123,6 +107,8 @@ class Job:
             with torch.no_grad(), isolated(self.device), evaluating(network := self.members.networks[0]):
                 scores = network(*x)
         except (RuntimeError, IndexError, TypeError) as error:
+            if is_out_of_memory(error):
+                raise
             first = next((m for m in self.model.modules() if isinstance(m, nn.Linear)), None)
             hint = f"; its first Linear layer takes (rows, {first.in_features})" if first else ""
             shapes = ", ".join(str(tuple(value.shape)) for value in data.x)

@@ -1,17 +1,19 @@
 """The block loop, for data that is on the device. It cuts epochs into chunks; only their step differs by engine."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mlp_torch.engine.capture import CaptureError, captured
 from mlp_torch.engine.choice import choose_step
 from mlp_torch.engine.course import Course, Epoch
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.scoring import rows_counted
 from mlp_torch.engine.step import Chunk
-from mlp_torch.runtime import captured, isolated, reseed
+from mlp_torch.runtime import isolated, reseed
 
 CHUNK_STEPS = 64
 CHUNK_SCORES = {"cpu": 2**17, "cuda": 2**22}  # a chunk holds all its steps' scores, so wide heads take fewer steps
@@ -33,6 +35,7 @@ class Loop(Course):
         super().__init__(job)
         with torch.no_grad(), isolated(job.device):
             self.step, self.reason = choose_step(job)
+            self.capturing = job.device.type == "cuda" and self.step.capturable
             self.engine, self.chunks = self.step.name, self._bind_chunks()
             self.members.rewind()  # trying the kernels and capturing a graph both take real steps
 
@@ -67,10 +70,24 @@ class Loop(Course):
             for shape in ((min(most, steps - start), batch) for start in range(0, steps, most)):
                 if shape not in bound:
                     run = self.step.bind(chunk := Chunk(job, *shape))
-                    bound[shape] = (chunk, captured(run) if kind == "cuda" and self.step.capturable else run)
+                    bound[shape] = (chunk, self._captured(run) if self.capturing else run)
                 chunks[step] = Stretch(*bound[shape], row)
                 step, row = step + shape[0], row + shape[0] * batch
         return chunks
+
+    def _captured(self, run: Callable[[], None]) -> Callable[[], None]:
+        """`run` as a CUDA graph or, if that fails and the engine was left to us, as it is."""
+        try:
+            return captured(run)
+        except CaptureError as error:
+            cause = f"its steps could not be captured in a CUDA graph ({error})"
+            if self.job.settings.engine != "auto":
+                raise ValueError(
+                    f"the {self.step.name} engine cannot be used, because {cause}; engine auto trains without a graph"
+                ) from error
+            warnings.warn(f"the {self.step.name} engine trains more slowly than usual, because {cause}", stacklevel=6)
+        self.capturing, self.reason = False, f"{self.reason}; without a CUDA graph, as capturing one failed"
+        return run
 
     def _take(self, steps: int, rates: Tensor) -> list[Tensor]:
         """Train, and validate after each epoch, without reading a value. Returns those epochs' measures."""

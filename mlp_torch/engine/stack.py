@@ -31,6 +31,12 @@ class Dense:
     def plain(self) -> bool:
         return self.activation is Identity and not self.dropout
 
+    def value(self, z: Tensor) -> Tensor:
+        return self.activation.value(z, *self.option)
+
+    def slope(self, z: Tensor) -> Tensor:
+        return self.activation.backward(z, torch.ones_like(z), *self.option)
+
 
 @dataclass(frozen=True)
 class Stack:

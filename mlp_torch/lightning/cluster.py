@@ -36,6 +36,11 @@ class Cluster:
         if TorchElasticEnvironment.detect():
             launcher, name = TorchElasticEnvironment(), "torchrun"
         elif size > 1 and int(os.environ.get("SLURM_NTASKS", 1)) > 1 and SLURMEnvironment.detect():
+            if os.environ.get("SLURM_NTASKS_PER_NODE") != str(recipe.devices):
+                raise ValueError(
+                    f"under SLURM, --devices {recipe.devices} needs as many tasks on each machine; "
+                    f"give sbatch or srun --ntasks-per-node {recipe.devices}"
+                )
             launcher, name = SLURMEnvironment(auto_requeue=False), "SLURM"
         if launcher and launcher.world_size() != size:
             raise ValueError(
@@ -62,7 +67,13 @@ class Cluster:
         if self.size == 1 or device.type == "cpu":
             return device
         if self.devices > (count := torch.cuda.device_count()):
-            raise ValueError(f"--devices is {self.devices}, but this process sees {count} GPUs; lower it")
+            remedy = "lower it"
+            if isinstance(self.launcher, SLURMEnvironment):
+                remedy = (
+                    f"every task must see all of its machine's GPUs, so ask SLURM for --gpus-per-node {self.devices}, "
+                    "without --gpus-per-task or --gpu-bind"
+                )
+            raise ValueError(f"--devices is {self.devices}, but this process sees only {count} of the GPUs; {remedy}")
         return torch.device("cuda", self.launcher.local_rank() if self.launcher else 0)
 
     @contextmanager

@@ -27,6 +27,14 @@ class CourseModule(MLPModule):
         """As soon as the weights and the counters agree."""
         self.trainer.should_stop = True
 
+    def release(self) -> None:
+        """Let go of the data, the weights and the CUDA graphs once training is over.
+
+        A Trainer is full of reference cycles, so all that it can reach lives until the garbage collector next runs.
+        """
+        self.trainer.callbacks, self.trainer.optimizers = [], []  # type: ignore[attr-defined]
+        del self.course, self.model, self.loss
+
     def report(self, epochs: list[Epoch]) -> None:
         for logger in self.loggers:  # directly, since `self.log` costs a hundred times as much
             for epoch in epochs:

@@ -13,7 +13,8 @@ from torch import nn
 from mlp_torch.checks import whole
 from mlp_torch.engine.course import Epoch
 from mlp_torch.engine.job import Job
-from mlp_torch.lightning.trainer import course_for, run_course
+from mlp_torch.lightning.trainer import LESS_MEMORY, course_for, run_course
+from mlp_torch.memory import explaining_gpu_memory
 from mlp_torch.settings import Settings
 
 
@@ -27,6 +28,7 @@ class FitResult:
     device: torch.device
 
 
+@explaining_gpu_memory(LESS_MEMORY)
 def fit(
     model: nn.Module,
     x: Any,
@@ -107,6 +109,12 @@ def fit(
 
 def _listed(name: str, given: Any, kind: Any) -> list[Any]:
     items = list(given) if isinstance(given, Iterable) else [given] if given else []
+    for item in items:
+        if any(base.__module__.startswith("pytorch_lightning.") for base in type(item).__mro__):
+            raise ValueError(
+                f"{type(item).__name__} comes from pytorch_lightning, whose classes do not work with those of the "
+                "lightning package that fit uses; import from lightning.pytorch instead"
+            )
     if not all(isinstance(item, kind) for item in items):
         raise ValueError(f"{name} must be a Lightning {kind.__name__} or a list of them, got {given!r}")
     return items

@@ -102,6 +102,11 @@ class RunFolder:
             writer.writerow(history[0])
             writer.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in epoch.values()] for epoch in history)
 
+    def epochs_written(self) -> int:
+        with suppress(OSError):
+            return len(self.metrics.read_bytes().splitlines()) - 1
+        return 0
+
     def _recorded_options(self) -> dict[str, Any]:
         with suppress(yaml.YAMLError):
             if isinstance(options := yaml.safe_load(self.config.read_bytes()), dict):

@@ -1,5 +1,6 @@
 """An ordinary LightningModule, for any Trainer and any DataLoader."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -80,7 +81,8 @@ class MLPModule(LightningModule):
                 "optimizer": checked.optimizer if named else UNSAVED,
                 "scheduler": UNSAVED if callable(scheduler) else scheduler,
                 "weight_decay": checked.weight_decay,
-            }
+            },
+            frame=inspect.currentframe(),  # or Lightning makes a reference cycle that holds every caller's variables
         )
 
     @classmethod

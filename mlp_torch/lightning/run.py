@@ -3,8 +3,10 @@
 import hashlib
 import signal
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ class Run(Callback):
     def __init__(self, training: Training, folder: RunFolder) -> None:
         self.training, self.course, self.folder = training, training.course, folder
         self.fingerprint, self._saved_at = _fingerprint(training.examples), -SAVE_SECONDS
+        self._unwritten: set[Path] = set()
         if (state := folder.saved_state(training.recipe, self.fingerprint)) is not None:
             with checkpoint.incomplete(folder.last):
                 self.course.load_state_dict(state)
@@ -41,6 +44,7 @@ class Run(Callback):
         """Train what is left, and save. Returns the signal that cut it short, if one did."""
         training, course, folder = self.training, self.course, self.folder
         if self.done and not training.cluster.launcher:  # whose other processes wait to hear so
+            self._complete_reports()
             return None
         try:
             with training.cluster.workers(folder.config) as cluster:
@@ -49,15 +53,15 @@ class Run(Callback):
             if not course.history:
                 folder.clear()
                 raise
-            folder.write_history(course.history)
+            self._write_history()
             if course.scorer:
                 training.predictor().save(folder.model)
                 raise DivergedError(f"{error}. The best epoch before that is in {folder.model}") from None
             raise
         if not self.done:
             self._save()
-        if course.finished and not self.done:
-            figures.results(folder.picture, course.history, *training.illustration())
+        if course.finished:
+            self._complete_reports()
         return None if course.finished else interruption or signal.SIGTERM  # which another process was sent
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -71,12 +75,38 @@ class Run(Callback):
         state = {"recipe": asdict(self.training.recipe), "fingerprint": self.fingerprint, "loop": course.state_dict()}
         files = [(content | {"training": state}, folder.last)]
         if course.history:  # before the first epoch's end there are no best weights
-            folder.write_history(course.history)
+            self._write_history()
             files.append((content, folder.model))
         # A last.ckpt that says "finished" must have its model beside it, and a model must have a last.ckpt to resume.
         for saved, path in reversed(files) if folder.last.exists() else files:
             checkpoint.write(saved, path)
         self._saved_at = time.monotonic()
+
+    def _write_history(self) -> None:
+        self._report(self.folder.metrics, lambda: self.folder.write_history(self.course.history))
+
+    def _complete_reports(self) -> None:
+        """Write whatever a finished run's metrics.csv and results.png still lack."""
+        folder, history = self.folder, self.course.history
+        if folder.epochs_written() < len(history):
+            self._write_history()
+        if not folder.picture.exists():
+            self._report(
+                folder.picture, lambda: figures.results(folder.picture, history, *self.training.illustration())
+            )
+
+    def _report(self, path: Path, write: Callable[[], None]) -> None:
+        """A file that can be made again from last.ckpt is no reason to stop. Windows locks one that Excel has open."""
+        try:
+            write()
+        except OSError as error:
+            if path not in self._unwritten:
+                warnings.warn(
+                    f"{path} is not up to date, as it cannot be written ({error.__cause__ or error}). If another "
+                    "program has it open, close it. It is written at the next save, or by --resume after the run",
+                    stacklevel=2,
+                )
+            self._unwritten.add(path)
 
 
 def _fingerprint(examples: Examples) -> str:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from mlp_torch.checks import one_of
-from mlp_torch.lightning.trainer import run_course
+from mlp_torch.lightning.trainer import LESS_MEMORY, run_course
 from mlp_torch.lightning.training import Training
+from mlp_torch.memory import explaining_gpu_memory
 from mlp_torch.predictor import Predictor
 from mlp_torch.recipe import Recipe
+from mlp_torch.runtime import gpu_precision
 
 
 def fit_table(
@@ -42,8 +44,10 @@ def fit_table(
             recipe.task = recipe.task or (None if recipe.loss else "classification")
         elif str(dtype) == "category" and str(name) not in (*recipe.numbers, *recipe.dates):
             recipe.categories.append(str(name))
-    training = Training(recipe, frame, test)
-    if interruption := run_course(training.course):
+    with gpu_precision(recipe.precision), explaining_gpu_memory(LESS_MEMORY):
+        training = Training(recipe, frame, test)
+        interruption = run_course(training.course)
+    if interruption:
         signal.raise_signal(interruption)
     predictor = training.predictor()
     readings = training.table.readings if training.table else {}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -26,6 +27,8 @@ from mlp_torch.lightning.cluster import Cluster
 from mlp_torch.lightning.driver import CourseModule
 from mlp_torch.lightning.stream import Stream, StreamModule
 from mlp_torch.runtime import isolated
+
+LESS_MEMORY = "use a smaller batch, narrower layers or fewer members, or pass stream=True"
 
 
 def course_for(job: Job) -> Course:
@@ -49,7 +52,7 @@ def run_course(
         module = BlockModule(course, block_epochs) if isinstance(course, Loop) else StreamModule(course)
         signals = _Signals(module)
         trainer = Trainer(
-            accelerator=device.type,
+            accelerator=_Gpu() if device.type == "cuda" else "cpu",
             devices=[device.index] if device.type == "cuda" and cluster.size == 1 else cluster.devices,
             num_nodes=cluster.nodes,
             strategy="ddp" if cluster.size > 1 else "auto",
@@ -65,9 +68,24 @@ def run_course(
             log_every_n_steps=1,
         )
         module.trainer = trainer
-        with signals.deferred(), suppress(SIGTERMException):
-            trainer.fit(module)
+        try:
+            with signals.deferred(), suppress(SIGTERMException):
+                trainer.fit(module)
+        finally:
+            module.release()
     return signals.received[0] if signals.received else None
+
+
+class _Gpu(CUDAAccelerator):
+    """Lightning's own, without two things that it does on the side."""
+
+    def setup_device(self, device: torch.device) -> None:
+        """Lightning also gives advice on TF32 here, and crashes if torch's newer switch for that has been used."""
+        torch.cuda.set_device(device)
+
+    @staticmethod
+    def set_nvidia_flags(local_rank: int) -> None:
+        """Lightning sets CUDA_DEVICE_ORDER for good, which would renumber the GPUs of any process started later."""
 
 
 class StoppedAtOnce(BaseException):
@@ -127,7 +145,6 @@ def _quiet() -> Iterator[None]:
     with ExitStack() as stack:
         for name in (
             "lightning.pytorch.utilities.rank_zero",
-            "lightning.pytorch.accelerators.cuda",
             "lightning.pytorch.trainer.connectors.signal_connector",
             "lightning.fabric",
         ):

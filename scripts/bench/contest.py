@@ -72,6 +72,16 @@ def contest(work: Work, contenders: Mapping[str, Contender], turns: int) -> dict
     return {name: failures.get(name) or Result(seconds[name] / work.steps * 1e6, memory[name]) for name in contenders}
 
 
+def start_processes(contenders: Mapping[str, Contender]) -> None:
+    """All at once, as each spends seconds on its imports."""
+    for started in [_process(name).submit(_load, contender.module) for name, contender in contenders.items()]:
+        started.result()
+
+
+def _load(module: str) -> None:
+    import_module(f"bench.{module}")
+
+
 def call(process: str, function: Callable[..., Any], *arguments: Any) -> Any:
     return _process(process).submit(function, *arguments).result()
 
@@ -84,8 +94,11 @@ def checked_engine(work: Work) -> str:
 def product_rate(work: Work) -> float:
     """FLOP per second of one large matrix product, by the fastest library."""
     work.prepare()
-    a = torch.randn(size := 8192 if work.on_gpu else 2048, size, device=work.device)
-    return 2 * size**3 / min(work.timer(partial(linear, a, a))(3))
+    for size in (1024, 2048, 4096, 8192):
+        a = torch.randn(size, size, device=work.device)
+        if (seconds := min(work.timer(partial(linear, a, a))(3))) > 0.02:
+            break
+    return 2 * size**3 / seconds
 
 
 @cache

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.work import Timer, Work
-from mlp_torch.runtime import captured, isolated
+from mlp_torch.engine.capture import captured
+from mlp_torch.runtime import isolated
 
 RATE, DECAY, BETAS, EPSILON = 1e-3, 0.01, (0.9, 0.999), 1e-8
 

@@ -50,6 +50,7 @@ def test_shares_keys_weights_and_mode_and_copies_whole():
     assert all(parameter.grad is not None for parameter in twin.parameters())
 
 
+@pytest.mark.not_simulated
 def test_autocast_is_as_accurate_as_autograds(device):
     model, x = MLP([16, 32, 4], "tanh").to(device), torch.randn(64, 16, device=device)
 

@@ -12,6 +12,7 @@ import torch
 
 from mlp_torch import load
 from mlp_torch.activations import ACTIVATIONS
+from mlp_torch.cli import main
 from mlp_torch.data.split import hold_out
 from mlp_torch.losses import TRAINABLE
 from mlp_torch.recipe import ACTIVATION_NAMES, LOSS_NAMES
@@ -164,3 +165,9 @@ def test_the_script_shows_help_without_importing_torch():
     done = subprocess.run([sys.executable, "-X", "importtime", script, "--help"], capture_output=True, text=True)
     assert "--batch-size" in done.stdout
     assert " torch\n" not in done.stderr
+
+
+def test_results_are_utf8_where_windows_would_choose_a_code_page(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
+    assert main(["check"]) == 0
+    assert "∂ weight" in printed.getvalue().decode()

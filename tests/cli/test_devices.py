@@ -90,7 +90,8 @@ def test_sigterm_saves_and_resuming_ends_as_an_unbroken_run(cli):
         ("--nodes 2", {}, "need a launcher"),
         ("", {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "4"}, "torchrun started 4 processes"),
         ("--devices 2 --engine fused", {}, "needs all the data on one device"),
-        ("--devices 2 --device cuda:1", {}, "CUDA_VISIBLE_DEVICES"),
+        ("--devices 2 --device cuda:1", {}, "CUDA_VISIBLE_DEVICES=1,2"),
+        ("--devices 2", {"SLURM_NTASKS": "2"}, "--ntasks-per-node 2"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_starts(cli, monkeypatch, options, variables, words):

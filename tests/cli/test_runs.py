@@ -1,5 +1,6 @@
 """A run's files are never lost, overwritten or left with weights that are not finite."""
 
+import os
 import shlex
 import shutil
 import signal
@@ -142,6 +143,24 @@ def test_a_long_epoch_is_saved_as_it_goes_and_resumed_from_the_middle(cli, monke
     cli(f"{line} --out cut --resume")
     assert files("cut")["model.ckpt"] == files("whole")["model.ckpt"]
     assert files("cut")["metrics.csv"] == files("whole")["metrics.csv"]
+
+
+@pytest.mark.parametrize("name", ["metrics.csv", "results.png"])
+def test_a_report_that_another_program_has_locked_does_not_end_the_run(cli, monkeypatch, name):
+    cli(f"{TRAIN} --out whole")
+    replace = os.replace
+
+    def as_on_windows(source, target):
+        if Path(target).name == name:
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", as_on_windows), patch.setattr("mlp_torch.lightning.run.SAVE_SECONDS", 0)
+        assert cli(f"{TRAIN} --out run").err.count(f"{name} is not up to date") == 1
+    assert files("run")["model.ckpt"] == files("whole")["model.ckpt"]
+    cli(f"{TRAIN} --out run --resume")
+    assert files("run")[name] == files("whole")[name]
 
 
 def test_a_failed_write_leaves_the_previous_file_whole(cli, monkeypatch):

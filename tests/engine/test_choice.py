@@ -8,7 +8,7 @@ from mlp_torch.backprop import NoRuleError
 from mlp_torch.engine import fused
 from tests.helpers import blobs, flat, make_loop, needs_triton, train
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def test_auto_takes_the_fastest_engine(device):

@@ -21,7 +21,8 @@ from tests.helpers import (
     train,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on the spare lanes of interpreted tiles
+# The warnings are NumPy's, on the spare lanes of interpreted tiles.
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 ours = pytest.mark.parametrize("engine", ENGINES[1:])
 
 

@@ -10,22 +10,29 @@ import torch
 from mlp_torch import MLP
 from mlp_torch.activations import ACTIVATIONS
 from mlp_torch.backprop.loss_rules import LOSS_RULES
+from mlp_torch.engine.kernels.tile_sizes import MOST_SHARED_BYTES, TILES
+from mlp_torch.runtime import gpu_precision
 from tests.helpers import blobs, make_loop, needs_triton, train
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_and_fits_a_consumer_card(capability):
+def test_every_kernel_compiles_without_spilling_and_fits_a_consumer_card():
     assert len(LOSS_RULES) >= len(ACTIVATIONS)  # or the program's pairing would miss an activation
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.engine.compile_kernels", str(capability)]
-    built = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
-    assert {name for name, _ in built["binaries"]} == {"forward", "head", "backward", "update"}
-    assert max(shared for _, shared in built["binaries"]) <= 99 * 1024
-    assert built["usual"] == 5  # one per launch of a step: neither its slot nor a short batch compiles again
+    command = [sys.executable, "-m", "tests.engine.compile_kernels"]
+    programs = [
+        subprocess.Popen([*command, capability], env=environment, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+        for capability in ("80", "90")
+    ]
+    for printed in [program.communicate()[0] for program in programs]:
+        binaries, usual = json.loads(printed).values()
+        assert {(binary["kernel"], binary["PRECISION"]) for binary in binaries} == TILES.keys()
+        assert [binary for binary in binaries if binary["spilled"] or binary["shared"] > MOST_SHARED_BYTES] == []
+        assert usual == 5  # one per launch of a step: neither its slot nor a short batch compiles again
 
 
+@pytest.mark.cuda
 def test_tanh_is_accurate_near_zero_and_far_from_it():
     z = torch.cat([torch.logspace(-8, 2, 40), -torch.logspace(-8, 2, 40)])
     model = torch.nn.Sequential(torch.nn.Linear(1, 80, bias=False), torch.nn.Tanh())
@@ -40,15 +47,12 @@ def test_tanh_is_accurate_near_zero_and_far_from_it():
     torch.testing.assert_close(found, 2 * a * (1 - a * a), rtol=0, atol=2e-6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="TF32 needs a GPU")
-def test_tf32_gives_one_steps_gradients_to_its_rounding():
+def test_tf32_gives_one_steps_gradients_to_its_rounding(gpu):
     model, data = MLP([100, 256, 256, 3], "tanh"), blobs(256, 100)
-    options = {"optimizer": "sgd", "epochs": 1, "batch_size": 256, "lr": 1.0}
-    start, exact = make_loop(model, *data).members.values, train(model, *data, engine="autograd", **options)
-    torch.set_float32_matmul_precision("high")
-    try:
+    options = {"optimizer": "sgd", "epochs": 1, "batch_size": 256, "lr": 1.0, "device": "cuda"}
+    start = make_loop(model, *data, engine="autograd", **options).members.values
+    exact = train(model, *data, engine="autograd", **options)
+    with gpu_precision("tf32"):
         rounded = train(model, *data, engine="fused", **options)
-    finally:
-        torch.set_float32_matmul_precision("highest")
     error = (rounded.members.values - exact.members.values).norm() / (exact.members.values - start).norm()
     assert 1e-6 < error < 1e-2

@@ -13,7 +13,7 @@ from mlp_torch.engine.scoring import Scorer
 from mlp_torch.settings import Settings
 from tests.helpers import ENGINES, blobs, every_loss, flat, make_loop, target_for, train
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 every_engine = pytest.mark.parametrize("engine", ENGINES)
 
 

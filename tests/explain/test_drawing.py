@@ -5,7 +5,6 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 from torch import nn
 
 from mlp_torch import MLP, Rule, backpropagate, check_gradients, draw, losses
@@ -135,6 +134,8 @@ def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright  # which the CUDA tests in this file do without
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 

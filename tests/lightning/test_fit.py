@@ -1,9 +1,12 @@
 import copy
 import csv
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -41,7 +44,7 @@ def test_several_members_give_a_new_ensemble(device):
     assert torch.equal(flat(model), before)
 
 
-def test_leaves_no_trace(folder, capfd, recwarn):
+def test_leaves_no_trace(folder, capfd, recwarn, device):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         precision = torch.get_float32_matmul_precision()
@@ -50,11 +53,39 @@ def test_leaves_no_trace(folder, capfd, recwarn):
     model = MLP([5, 8, 3], dropout=0.5)
     before = state()
     with torch.no_grad(), torch.autocast("cpu"):
-        fit(model, X, Y, epochs=3, members=2)
+        fit(model, X, Y, epochs=3, members=2, device=device)
     assert state() == before
     assert not list(folder.iterdir())
     assert capfd.readouterr() == ("", "")
     assert not recwarn.list
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stream": True}, {"engine": "autograd"}, {"optimizer": "sgd", "lr": 1e30}], ids=str
+)
+def test_keeps_nothing_alive_even_without_the_garbage_collector(options):
+    x, seen = X.clone(), []
+    watch = LambdaCallback(on_fit_start=lambda _, module: seen.append(weakref.ref(module.model)))
+    gc.disable()
+    try:
+        with suppress(DivergedError):
+            fit(MLP([5, 8, 3]), x, Y, epochs=3, callbacks=watch, device="cpu", **options)
+        seen.append(weakref.ref(x.untyped_storage()))
+        del x
+        assert [each() is None for each in seen] == [True, True]
+    finally:
+        gc.enable()
+
+
+def test_classes_from_pytorch_lightning_are_told_apart():
+    old = pytest.importorskip("pytorch_lightning")
+
+    class Mine(old.Callback):
+        pass
+
+    for given in ({"callbacks": [Mine()]}, {"logger": old.loggers.CSVLogger("logs")}):
+        with pytest.raises(ValueError, match=r"(Mine|CSVLogger) comes from pytorch_lightning.*lightning\.pytorch"):
+            fit(MLP([5, 3]), X, Y, **given)
 
 
 def test_arrays_as_people_have_them_give_the_same_result():

@@ -66,7 +66,7 @@ class CloudScaler(nn.Module):
         return clouds[..., : self.width]
 
     def example(self) -> Tensor:
-        return self.mean + torch.arange(4)[:, None] * self.scale
+        return self.mean + torch.arange(4, device=self.mean.device)[:, None] * self.scale
 
     def describe(self) -> dict[str, Any]:
         flags = {"normals": self.normals, "needs_float64": self.needs_float64}

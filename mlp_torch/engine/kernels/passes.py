@@ -6,7 +6,8 @@ once, so it needs to know neither the activation nor the mask.
 
 `m` indexes a tile's rows, `n` its columns and `k` the sum. Each member has a row of P parameters and one of H
 activations, laid out alike for `a`, `slope` and `grad`; pointers arrive aimed at the layer's place in the first row.
-`slot` is the step's place in its chunk. `slot` and `batch` are not specialised on, so every step runs the same binary.
+Every kernel takes `slot`, the step's place in its chunk.
+`slot` and `batch` are not specialised on, so every step runs the same binary.
 """
 
 import triton
@@ -105,9 +106,9 @@ def head(
             store_tile(grad_in + member * H, m, ok, k, grad_a * load_tile(slope_in + member * H, m, ok, k, I), I)
 
 
-@triton.jit(do_not_specialize=["batch"])
+@triton.jit(do_not_specialize=["slot", "batch"])
 def backward(
-    grad_out: tl.tensor, weight: tl.tensor, slope_in: tl.tensor, grad_in: tl.tensor, batch: tl.tensor,
+    grad_out: tl.tensor, weight: tl.tensor, slope_in: tl.tensor, grad_in: tl.tensor, slot: tl.tensor, batch: tl.tensor,
     I: tl.constexpr, O: tl.constexpr, P: tl.constexpr, H: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
     BK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
