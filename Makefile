@@ -16,7 +16,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 # Uses $(PYTHON) as it is if that has the packages, and otherwise sets up .venv.
-NEEDED := torch torchvision triton lightning jsonargparse matplotlib pandas pyarrow rich filelock charset_normalizer pytest
+NEEDED := torch torchvision triton lightning yaml matplotlib pandas pyarrow rich filelock charset_normalizer pytest
 gpu:
 	@if $(PYTHON) -c 'import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' $(NEEDED); \
 	then $(PYTHON) scripts/gpu.py $(ARGS); \

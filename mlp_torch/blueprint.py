@@ -47,6 +47,7 @@ def build_model(blueprint: Blueprint) -> nn.Module:
 
 def restored(blueprint: Blueprint, weights: dict[str, torch.Tensor]) -> nn.Module:
     """The network with those weights. Nothing is allocated until they are known to be the ones that it describes."""
+    require_weights_for(blueprint, len(weights))
     with torch.device("meta"):
         expected = build_model(blueprint).state_dict()
     for name in expected.keys() | weights.keys():
@@ -55,6 +56,18 @@ def restored(blueprint: Blueprint, weights: dict[str, torch.Tensor]) -> nn.Modul
     require_memory(sum(tensor.nbytes for tensor in expected.values()), "its weights", "load it on a larger machine")
     (model := build_model(blueprint)).load_state_dict(weights)
     return model
+
+
+def require_weights_for(blueprint: Blueprint, tensors: int) -> None:
+    """Refuse a blueprint that declares more layers than there are tensors, before time is spent on building them."""
+    waiting, parts, layers = [blueprint], 1, 0
+    while waiting:
+        part = waiting.pop()
+        parts += len(members := part.get("members", []))
+        layers += sum(len(sizes) - 1 for name, sizes in part.items() if name.endswith("sizes"))
+        if layers > tensors or parts > 4 * tensors:
+            raise ValueError(f"it declares more layers than its {tensors:,} tensors of weights can belong to")
+        waiting += members
 
 
 def describe_loss(loss: nn.Module) -> Blueprint | None:

@@ -7,8 +7,8 @@ from mlp_torch.runtime import rows_at_once
 
 
 @torch.no_grad()
-def calibrate(network: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> None:
-    """Scale the last layer by the factor that gives the lowest log loss on these rows, which it was not trained on.
+def calibrate(network: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> float:
+    """Scale the last layer by the factor that gives the lowest log loss on these unseen rows, and return that factor.
 
     One imagined mistake is spread over the rows, or rows that are all answered rightly would ask for certainty.
     """
@@ -21,5 +21,11 @@ def calibrate(network: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> None:
         factor = (low * high) ** 0.5
         slope = ((factor * scores).softmax(1) * scores).sum(1).mean() - aim
         low, high = (low, factor) if slope > 0 else (factor, high)
+    scale_scores(network, factor)
+    return factor
+
+
+@torch.no_grad()
+def scale_scores(network: nn.Module, factor: float) -> None:
     for parameter in list(network.modules())[-1].parameters():
         parameter.mul_(factor)

@@ -1,6 +1,7 @@
 """Checkpoint files: tensors and plain values only, read with `weights_only=True`. See docs/checkpoints.md."""
 
 import os
+import stat
 import uuid
 import warnings
 import zipfile
@@ -12,7 +13,7 @@ from typing import IO, Any
 import torch
 from torch.utils.serialization import config as serialization
 
-FORMAT = 1
+FORMAT = 2  # which adds keys to format 1; a file that lacks them is read as format 1 was
 FORMAT_KEY = "mlp_torch_format"
 
 
@@ -45,8 +46,8 @@ def plain_values(path: str | os.PathLike[str]) -> Any:
 
 
 def require_format(found: object, name: str) -> None:
-    if type(found) is not int or found != FORMAT:
-        raise ValueError(f"{name} has format {found!r} and this version reads format {FORMAT}; upgrade mlp_torch")
+    if type(found) is not int or not 1 <= found <= FORMAT:
+        raise ValueError(f"{name} has format {found!r} and this version reads formats 1 to {FORMAT}; upgrade mlp_torch")
 
 
 def write(content: dict[str, Any], path: str | os.PathLike[str]) -> None:
@@ -71,11 +72,21 @@ def partials(path: Path) -> list[Path]:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], mode: str, **options: Any) -> Iterator[IO[Any]]:
-    """Open a sibling of `path` that takes its place only once it is whole, so a failed write loses nothing."""
+    """Open a sibling of `path` that takes its place only once it is whole, so a failed write loses nothing.
+
+    A file that is replaced keeps its permissions, and one that is write-protected is not replaced.
+    """
     path = Path(path).resolve()
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    permissions = stat.S_IMODE(path.stat().st_mode) if path.is_file() else None
+    if permissions is not None and not (permissions & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(f"{str(path)!r} is write-protected; make it writable, or choose another name")
     try:
-        with open(partial, mode, **options) as file:
+        with open(
+            partial, mode, opener=lambda name, flags: os.open(name, flags, permissions or 0o666), **options
+        ) as file:
+            if permissions is not None:  # exactly, whatever the umask
+                os.chmod(partial, permissions)
             yield file
             file.flush()
             os.fsync(file.fileno())

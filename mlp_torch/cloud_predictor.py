@@ -26,7 +26,8 @@ class CloudPredictor(Predictor):
         return super().forward(padded_with(torch.nan, x, mask))
 
     def read(self, source: Any, reading: Reading, labelled: bool = True) -> Examples:
-        return sources.read(os.fspath(source), True, reading.data_dir, labelled, True, self.scaler.points)
+        sources.require_used(reading, source)
+        return sources.read(os.fspath(source), True, None, labelled, True, self.scaler.points, self.scaler.all_channels)
 
     def rows(self, x: Any) -> Tensor:
         return self.scaler.checked(self.read(x, Reading(), labelled=False).x if isinstance(x, str | os.PathLike) else x)

@@ -13,6 +13,8 @@ from mlp_torch.checks import number, one_of, whole
 from mlp_torch.masked import MaskedSequential
 from mlp_torch.memory import require_memory
 
+MOST_LAYERS, MOST_WIDTH = 10_000, 2**29
+
 
 class Sliceable(nn.Sequential):
     """A Sequential with a constructor of its own. A slice of it is a plain container of the same layers."""
@@ -105,4 +107,8 @@ def _checked_sizes(sizes: Iterable[int]) -> list[int]:
     widths = list(sizes) if isinstance(sizes, Iterable) else []
     if len(widths) < 2:
         raise ValueError(f"sizes must list the input, hidden and output widths, such as [784, 256, 10], got {sizes!r}")
-    return [whole("each size", width) for width in widths]
+    if len(widths) > MOST_LAYERS + 1:
+        raise ValueError(f"an MLP may have at most {MOST_LAYERS:,} layers, got {len(widths) - 1:,}; use fewer")
+    if (widest := max(whole("each size", width) for width in widths)) > MOST_WIDTH:
+        raise ValueError(f"out of memory: a layer of {widest:,} units cannot be held; use narrower layers")
+    return list(map(int, widths))

@@ -44,7 +44,9 @@ class Predictor(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self._outputs(x)
-        return self.targets.restore(outputs).to(outputs.dtype) if isinstance(self.targets, Numbers) else outputs
+        if isinstance(self.targets, Numbers):  # float64 input keeps the digits that a large target needs
+            return self.targets.restore(outputs).to(torch.promote_types(x.dtype, outputs.dtype))
+        return outputs
 
     def predict(self, x: Any) -> np.ndarray:
         """The original labels, or numbers in the targets' units: (rows,) for one target, else (rows, targets)."""
@@ -60,6 +62,7 @@ class Predictor(nn.Module):
 
     def read(self, source: Any, reading: Reading, labelled: bool = True) -> Examples:
         """Data of the kind that it was trained on; of a named set, the test split."""
+        sources.require_used(reading, source)
         return sources.read(source, True, reading.data_dir, labelled, clouds=False)
 
     def rows(self, x: Any) -> Any:

@@ -26,6 +26,7 @@ TASKS = ("classification", "regression")
 CLASSIFIER_DROPOUT = 0.2  # on arrays and images; in regression its noise shows in the answers
 
 POINTS = 1024
+SHUFFLED = "rows"  # as `split_by`
 
 DEFAULTS: dict[str, tuple[Any, Any, Any]] = {  # for arrays and images, for tables, and for point clouds
     "hidden": ([256, 128], [256, 256, 256], [256, 128]),
@@ -55,7 +56,9 @@ class Reading:
 
     data_dir: str | None = option(None, "where mnist, fashion-mnist or cifar10 is, or is downloaded to")
     no_header: bool = option(False, "the table has no header, so its columns are named 1, 2, 3…")
-    sheet: str | None = option(None, "a workbook's sheet, by name or number; by default the first with the header")
+    sheet: str | None = option(
+        None, "a workbook's sheet, by name or number; by default the one trained on, or the first with the header"
+    )
     encoding: str | None = option(None, "such as cp1251; by default UTF-8, UTF-16 or Western European")
     na: list[str] = option([], "further values that mean missing, such as -200")
     decimal: str | None = option(None, "point or comma, where a number such as 1,234 could be either")
@@ -90,8 +93,12 @@ class Columns(Reading):
     numbers: list[str] = option([], "columns to read as numbers, whatever they seem")
     categories: list[str] = option([], "columns to read as categories")
     dates: list[str] = option([], "columns to read as dates")
-    not_na: list[str] = option([], "values that are real, though they look like a code for missing")
-    split_by: str | None = option(None, "validate on this column's latest dates, or on whole groups of it")
+    not_na: list[str] = option([], "values that are real, though they look like a code for missing or a mistake")
+    split_by: str | None = option(
+        None,
+        "validate on this column's latest times or on whole groups of it, or with `rows` on shuffled rows; "
+        "by default on a column of dates or a repeated identifier, if there is one",
+    )
 
 
 @dataclass(kw_only=True)
@@ -136,6 +143,9 @@ class Recipe(Settings, Columns, Clouds):
     beta2: float = option(None, _by_data("beta2", "AdamW's second beta"))
 
     def __post_init__(self) -> None:
+        for name in ("target", "split_by"):
+            if isinstance(getattr(self, name), list | tuple):
+                raise ValueError(f"{name} must name one column, got {getattr(self, name)!r}")
         self.target, self.split_by = (None if name is None else str(name) for name in (self.target, self.split_by))
         self.model = self.model and one_of("model", self.model, ("mlp", "pointnet"))
         if given := [name for name in CLOUD_DEFAULTS if getattr(self, name) is not None]:
@@ -146,7 +156,7 @@ class Recipe(Settings, Columns, Clouds):
             raise ValueError("a PointNet takes point clouds, and --target makes DATA a table; drop one of the two")
         self._defaulted = [name for name in DEFAULTS if getattr(self, name) is None]
         for name in self._defaulted:
-            setattr(self, name, DEFAULTS[name][self.is_table + 2 * self.is_clouds])
+            setattr(self, name, self.usual(name))
         if self.is_clouds:
             self._check_cloud_options()
         Settings.__post_init__(self)
@@ -173,8 +183,9 @@ class Recipe(Settings, Columns, Clouds):
                     f"pass --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES={numbers}"
                 )
         for declared in () if self.is_table else fields(Columns):
-            if declared.name != "data_dir" and getattr(self, declared.name):
+            if declared.name not in ("data_dir", "not_na") and getattr(self, declared.name):
                 raise ValueError(f"--{declared.name.replace('_', '-')} is for a table; name its target with --target")
+        self._refuse_unused_options()
 
     @property
     def is_table(self) -> bool:
@@ -183,6 +194,10 @@ class Recipe(Settings, Columns, Clouds):
     @property
     def is_clouds(self) -> bool:
         return self.model == "pointnet"
+
+    def usual(self, name: str) -> Any:
+        """That option's default for this kind of data."""
+        return DEFAULTS[name][self.is_table + 2 * self.is_clouds]
 
     def smoothing_for(self, validation_rows: int) -> float:
         """Label smoothing lowers the error and biases the probabilities, so it needs rows to calibrate them on."""
@@ -198,6 +213,16 @@ class Recipe(Settings, Columns, Clouds):
         if self.epochs or not (self.is_table or self.is_clouds):
             return super().epochs_for(steps_per_epoch)
         return max(64 if self.is_table else USUAL_EPOCHS, -(-1000 // steps_per_epoch))
+
+    def _refuse_unused_options(self) -> None:
+        self.refuse_unused(self.usual("beta2"))
+        if self.split_by not in (None, SHUFFLED) and not self.validation:
+            raise ValueError("--split-by chooses the validation rows, but --validation is 0; drop one of the two")
+        for name, idle in {"dropout": (0, self.usual("dropout")), "norm": ("none",), "activation": ("relu",)}.items():
+            if not self.hidden and not self.is_clouds and getattr(self, name) not in idle:
+                raise ValueError(
+                    f"--{name} is for hidden layers, and there are none; drop it, or give --hidden a width"
+                )
 
     def _check_cloud_options(self) -> None:
         for name, default in CLOUD_DEFAULTS.items():

@@ -12,6 +12,7 @@ OPTIMIZERS = ("adamw", "sgd")
 SCHEDULES = ("cosine", "constant")
 USUAL_EPOCHS = 40
 FEWEST_STEPS = 2000
+MOST_MEMBERS = 10_000
 
 
 def option(default: Any, help: str) -> Any:
@@ -57,11 +58,20 @@ class Settings:
         self.clip = None if self.clip is None else number("clip", self.clip, zero=False)
         self.patience = None if self.patience is None else whole("patience", self.patience)
         self.members = whole("members", self.members)
+        if self.members > MOST_MEMBERS:
+            raise ValueError(f"members must be at most {MOST_MEMBERS:,}, got {self.members:,}; use fewer members")
         self.seed = whole("seed", self.seed, least=0)
         self.engine = one_of("engine", self.engine, ENGINES)
         self.device, self.stream = str(self.device), bool(self.stream)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, got {self.device!r}")
+
+    def refuse_unused(self, usual_beta2: float) -> None:
+        """Refuse an option that has been changed, though another makes it meaningless."""
+        if self.optimizer != "adamw" and self.beta2 != usual_beta2:
+            raise ValueError("beta2 is for the adamw optimizer; drop it, or use adamw")
+        if self.schedule != "cosine" and self.warmup not in (0, Settings.warmup):
+            raise ValueError("warmup is for the cosine schedule; drop it, or use that schedule")
 
     @property
     def decay(self) -> float:

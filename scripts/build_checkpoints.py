@@ -16,6 +16,7 @@ OPTIONS = {"xor": "--hidden 8 --dropout 0 --lr 0.01", "digits": "", "fashion-mni
 
 
 def build(name: str, data_dir: str | None) -> str:
+    data_dir = data_dir if name == "fashion-mnist" else None
     line = f"train {name} {OPTIONS[name]}".strip()
     with TemporaryDirectory() as run, redirect_stdout(sys.stderr):
         if status := command(

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -43,6 +44,16 @@ def test_a_frozen_checkpoint_gives_the_answers_it_gave(name):
     for method, answers in expected.items():
         found = getattr(predictor, method)(x)[:4]
         assert found.tolist() == (pytest.approx(np.array(answers), abs=1e-5) if found.dtype.kind == "f" else answers)
+
+
+def test_format_1_goes_on_reading_percentages_periods_and_ply_files_as_it_did(folder):
+    expected = json.loads((FROZEN / "readings.json").read_text())
+    frame = pd.DataFrame({"share": [0.2, 20, 70], "month": pd.period_range("2020-01", periods=3, freq="M")})
+    for share in (frame.share, ["0.2%", "20%", "70%"]):
+        found = load(FROZEN / "percent.ckpt").predict(frame.assign(share=share))
+        assert found.tolist() == pytest.approx(expected["percent"], abs=1e-5)
+    found = load(FROZEN / "colours.ckpt").predict_proba(FROZEN / "scan.ply")
+    assert found[0].tolist() == pytest.approx(expected["colours"], abs=1e-5)
 
 
 def test_a_frozen_run_resumes(cli, folder):

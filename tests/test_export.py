@@ -94,7 +94,7 @@ def test_the_command(folder, capsys):
     for line, status, words in [
         ("xor.pt", 0, "xor.onnx, xor.onnx.json\ninput       x, float32 of shape (rows, 2), unscaled"),
         ("xor.pt --out plain.pth", 0, "nn.Linear(in_features=2,"),
-        ("xor.pt --format state_dict", 1, "would replace the checkpoint"),
+        ("xor.pt --format state_dict", 1, "would replace this command's own input"),
         ("xor.pt --out a.txt", 1, "exported as .onnx, or as a state_dict in .pt"),
         ("xor.pt --out a.pt --format onnx", 1, "change one"),
         ("xor.pt --out nowhere/a.pt", 1, "cannot write"),

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch import losses
+from mlp_torch.backprop.broadcasting import shape_fault
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 
 
@@ -11,6 +12,7 @@ def check_labels(loss: nn.Module, scores: Tensor, sample: Tensor, y: Tensor, nam
     """Raise unless `loss` can judge all of `y`. `scores` are the model's for `sample`, which is some rows of `y`."""
     rule = LOSS_RULES.get(type(loss))
     if rule is None:
+        require_fitting_shape(loss, scores, sample, name)
         value = loss(scores, sample)
         if not isinstance(value, Tensor) or value.ndim:
             raise ValueError(f"{type(loss).__name__} must return one number for a batch; take its mean")
@@ -37,6 +39,17 @@ def check_labels(loss: nn.Module, scores: Tensor, sample: Tensor, y: Tensor, nam
         _require((y == 1) | (y == negative), y, f"{name} must hold binary labels, all ±1 or all 0/1", remedy)
     elif rule.formula.classifies:
         _require((y >= 0) & (y <= 1), y, f"{name} must lie between 0 and 1", "for ±1 labels use the logistic loss")
+
+
+def require_fitting_shape(loss: nn.Module, scores: Tensor, y: Tensor, name: str = "y") -> None:
+    """For a loss without a rule. It is tried on two numbers of rows, as one may happen to equal another axis."""
+    for rows in {len(y), max(len(y) - 1, 2)} if y.ndim and scores.shape[:1] == y.shape[:1] else ():
+        if fault := shape_fault(loss, scores[:rows], y[:rows]):
+            shapes = [str(("rows", *t.shape[1:])).replace("'", "") for t in (y, scores)]
+            raise ValueError(
+                f"{type(loss).__name__} cannot take {name} of shape {shapes[0]} with scores of shape {shapes[1]}: "
+                f"{fault}; give {name} the shape that the loss expects, such as {name}[:, None] for one output"
+            )
 
 
 def _require(valid: Tensor, values: Tensor, need: str, remedy: str) -> None:

@@ -11,6 +11,8 @@ MOST_LISTED = 1000  # parameters
 
 
 def run(grads: str | None, atol: float, rounding: str | None, json: bool, **source: Any) -> int:
+    if atol and not grads:
+        raise ValueError("--atol says how far your own gradients may be off; pass those with --grads, or drop it")
     answers, case = read_named(grads) if grads else None, build(**source)
     report = check_gradients(
         case.model, case.loss, case.arguments, case.y, grads=answers, atol=atol, rounding=rounding, seed=source["seed"]

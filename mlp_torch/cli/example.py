@@ -1,6 +1,7 @@
 """The network, loss and batch that `check` and `graph` work on."""
 
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch import losses
+from mlp_torch.data import sources
 from mlp_torch.data.tensors import as_tensor, require_finite
 from mlp_torch.mlp import MLP
 from mlp_torch.predictor import load
@@ -53,6 +55,7 @@ def build(
     with isolated(cpu := torch.device("cpu")):
         reseed(cpu, seed, "example")
         if checkpoint is None:
+            sources.require_used(reading, None)
             example = _random(batch_size or (4 if "norm" in network else 2), **network)
         elif data is None:
             raise ValueError("a checkpoint needs data to run on; give its name or path after the checkpoint")
@@ -61,7 +64,9 @@ def build(
         else:
             example = _trained(checkpoint, data, reading, batch_size)
     if values:
-        _overwrite(example, read_named(values), values)
+        if "x" in (given := read_named(values)) and batch_size:
+            raise ValueError(f"{values!r} gives the rows, so --batch-size has no use; drop it")
+        _overwrite(example, given, values)
     return Example(example.model.to(place), example.loss, example.x.to(place), example.y.to(place), example.mask)
 
 
@@ -103,6 +108,8 @@ def _random(
     norm: str | None = None,
     loss: str = "",
 ) -> Example:
+    if len(sizes) == 2 and (activation != "relu" or dropout or norm):
+        warnings.warn("--activation, --dropout and --norm have no effect, as --sizes has no hidden layer", stacklevel=2)
     model, outputs = MLP(sizes, activation, dropout, norm).double(), sizes[-1]
     judge = losses.trainable(loss or ("logistic" if outputs == 1 else "cross_entropy"))
     x, y = torch.randn(rows, sizes[0], dtype=torch.float64), torch.randn(rows, outputs, dtype=torch.float64)

@@ -1,74 +1,106 @@
 """The command line's options. Those of `train` are the fields of `Recipe`."""
 
-from argparse import SUPPRESS
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, fields
-from typing import Any, NoReturn, get_args, get_origin
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn, get_origin
 
-from jsonargparse import ArgumentParser
-
+from mlp_torch.config_file import RECIPE_TYPES, item_type, options_text, read_options
 from mlp_torch.recipe import Clouds, Columns, Reading, Recipe
 from mlp_torch.settings import Settings
+from mlp_torch.text import printable
 
-HELP = {field.name: field.metadata["help"] for field in fields(Recipe)}
+DECLARED = {field.name: field for field in fields(Recipe)}
+HELP = {name: field.metadata["help"] for name, field in DECLARED.items()}
+RUN_TYPES = {"out": str, "resume": bool, "force": bool}  # the options of `train` that do not decide its result
 
 
 class Parser(ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        self.exit(2, f"error: {message}\nSee `{self.prog.replace(' [options]', '')} --help`.\n")
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+
+class Once(Action):
+    """For an option that names a column or a file, where a second value must not silently replace the first."""
+
+    def __call__(self, parser: ArgumentParser, options: Namespace, value: Any, flag: str | None = None) -> None:
+        if (before := getattr(options, self.dest, None)) not in (None, value):
+            parser.error(f"{flag} takes one value, but was given {before!r} and {value!r}; keep one")
+        setattr(options, self.dest, value)
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and the arguments of its module's `run`."""
     parser = Parser(prog="mlp-torch", description="Train multilayer perceptrons on a hand-derived backward pass.")
-    commands = parser.add_subcommands(dest="command")
-    makers = {
-        "train": _train,
-        "evaluate": _evaluate,
-        "predict": _predict,
-        "export": _export,
-        "check": _check,
-        "graph": _graph,
-    }
-    for name, make in makers.items():
-        commands.add_subcommand(name, command := make(), help=command.description)
-    commands.add_subcommand("plot", plot := Parser(description="Save a plot."), help=plot.description)
-    _add_plots(plot)
-    parsed = parser.parse_args(list(arguments) or ["--help"])
-    command, options = parsed.command, parsed[parsed.command].as_dict()
-    if command == "train":
-        recipe = Recipe(**{name: options[name] for name in HELP if name in options})
-        if options["resume"] and not options["out"]:
-            raise ValueError("--resume needs --out, the folder of the run to continue")
-        return command, {"recipe": recipe, "out": options["out"], "resume": options["resume"]}
-    if command == "plot":
-        options = {"kind": options["kind"], **options[options["kind"]]}
+    makers = {"train": _train, "evaluate": _evaluate, "predict": _predict, "export": _export, "check": _check}
+    commands = _add_commands(parser, "command", {name: make() for name, make in makers.items()} | _pictures())
+    _add_commands(commands["plot"], "kind", _plots())
+    options = vars(parser.parse_args(list(arguments) or ["--help"]))
+    if (command := options.pop("command")) == "train":
+        return command, _training(commands["train"], options)
     if "data" in options:
-        options["reading"] = Reading(**{declared.name: options.pop(declared.name) for declared in fields(Reading)})
+        options["reading"] = Reading(**{f.name: options.pop(f.name) for f in fields(Reading) if f.name in options})
     return command, options
 
 
+def _add_commands(parser: Parser, name: str, described: dict[str, Parser]) -> dict[str, Parser]:
+    commands = parser.add_subparsers(dest=name, required=True)
+    return {
+        word: commands.add_parser(
+            word, parents=[own], add_help=False, help=own.description, description=own.description
+        )
+        for word, own in described.items()
+    }
+
+
+def _training(parser: Parser, flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags overrule the files of options, and a later file an earlier one."""
+    options: dict[str, Any] = {}
+    for path in (paths := flags.pop("config")):
+        try:
+            options |= read_options(Path(path).expanduser(), RECIPE_TYPES | RUN_TYPES)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot read {path!r} ({error.strerror})" if isinstance(error, OSError) else str(error))
+    options = {name: value for name, value in (options | flags).items() if value is not None}
+    recipe = Recipe(**{name: value for name, value in options.items() if name in DECLARED})
+    if options["print_config"]:
+        print(options_text(recipe), end="")
+        parser.exit()
+    if options.get("resume") and not options.get("out"):
+        raise ValueError("--resume needs --out, the folder of the run to continue")
+    return {"recipe": recipe, "configs": paths, **{name: options.get(name) for name in RUN_TYPES}}
+
+
 def _add_options(parser: Parser, title: str, names: Iterable[str]) -> None:
-    """Those fields of `Recipe`, as flags."""
-    section, declared = parser.add_argument_group(title), {field.name: field for field in fields(Recipe)}
+    """Those fields of `Recipe`, as flags. One that is not given is left out, so a list never adds to its default."""
+    section = parser.add_argument_group(title)
     for name in names:
-        kind: Any = declared[name].type
-        default = [] if declared[name].default is MISSING else declared[name].default
-        if kind is bool:
-            form: dict[str, Any] = {"action": "store_true"}
-        elif get_origin(kind) is list:
-            form = {"type": get_args(kind)[0], "nargs": "*"}
-        else:
-            form = {"type": kind | None if default is None else kind}
-        section.add_argument("--" + name.replace("_", "-"), default=default, help=HELP[name], **form)
+        kind, default = RECIPE_TYPES[name], DECLARED[name].default
+        form: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": item_type(kind)}
+        if get_origin(kind) is list:
+            form |= {"nargs": "*", "action": "extend"}
+        elif name in ("target", "split_by", "test", "sheet"):
+            form["action"] = Once
+        usual = f" (default: {default})" if type(default) in (int, float, str) else ""
+        section.add_argument("--" + name.replace("_", "-"), default=SUPPRESS, help=HELP[name] + usual, **form)
+
+
+def _add_out(parser: Parser, help: str, default: Any = None) -> None:
+    parser.add_argument("--out", default=default, help=help)
+    forced = "replace files that this command did not write"
+    parser.add_argument("--force", action="store_true", default=SUPPRESS if default is SUPPRESS else False, help=forced)
 
 
 def _train() -> Parser:
     parser = Parser(description="Train a model and save it in a folder of its own.")
-    parser.add_argument("data", nargs="?", type=str, default=SUPPRESS, help=HELP["data"])  # so that --config can set it
-    parser.add_argument("--out", type=str | None, help="the run's folder; by default a new one under checkpoints/")
-    parser.add_argument("--resume", action="store_true", help="continue the run in --out from its last.ckpt")
-    parser.add_argument("--config", action="config", help="a YAML file of options, such as a run's config.yaml")
+    parser.add_argument("data", nargs="?", default=SUPPRESS, help=HELP["data"])
+    _add_out(parser, "the run's folder; by default a new one under checkpoints/", SUPPRESS)
+    parser.add_argument("--resume", action="store_true", default=SUPPRESS, help="continue the run in --out")
+    parser.add_argument(
+        "--config", action="append", default=[], help="a YAML file of options, like a run's config.yaml"
+    )
+    parser.add_argument("--print_config", action="store_true", help="print all options as YAML, and do not train")
     _add_options(parser, "a table's columns", Columns.__annotations__)
     _add_options(parser, "reading", Reading.__annotations__)
     _add_options(parser, "point clouds", Clouds.__annotations__)
@@ -87,59 +119,59 @@ def _evaluate() -> Parser:
 
 def _predict() -> Parser:
     parser = _using_a_model("Write a saved model's predictions as CSV, one row per input row.")
-    parser.add_argument("--out", type=str | None, help="the file to write; by default stdout")
+    _add_out(parser, "the file to write; by default stdout")
     parser.add_argument("--proba", action="store_true", help="add each class's probability")
-    parser.add_argument("--keep", type=str, nargs="+", default=[], help="a table's columns to copy beside them")
+    parser.add_argument("--keep", nargs="+", action="extend", default=[], help="a table's columns to copy beside them")
     return parser
 
 
 def _export() -> Parser:
     parser = Parser(description="Write a saved model as ONNX or as a plain state_dict, to use without this package.")
-    parser.add_argument("checkpoint", type=str, help="a run's model.ckpt")
-    parser.add_argument("--out", type=str | None, help="an .onnx or a .pt file; by default beside the checkpoint")
+    parser.add_argument("checkpoint", help="a run's model.ckpt")
+    _add_out(parser, "an .onnx or a .pt file; by default beside the checkpoint")
     parser.add_argument("--format", choices=("onnx", "state_dict"), help="by default as --out ends, else onnx")
-    parser.add_argument(
-        "--dtype", type=str | None, help="of the graph's input: float32, or float64 where data needs it"
-    )
+    parser.add_argument("--dtype", help="of the graph's input: float32, or float64 where data needs it")
     return parser
 
 
 def _check() -> Parser:
     parser = _on_an_example("Compare hand-derived gradients with autograd's and with central differences.")
-    parser.add_argument("--grads", type=str | None, help="your own gradients by parameter name: .json, .npz or .pt")
+    parser.add_argument("--grads", action=Once, help="your own gradients by parameter name: .json, .npz or .pt")
     parser.add_argument("--atol", type=float, default=0.0, help="how far those may be off: 0.005 for two decimals")
-    parser.add_argument("--rounding", type=str | None, help="also show the error of float32, bfloat16 or float16")
+    parser.add_argument("--rounding", help="also show the error of float32, bfloat16 or float16")
     parser.add_argument("--json", action="store_true", help="print the report, and a small network's values, as JSON")
     return parser
 
 
-def _graph() -> Parser:
+def _pictures() -> dict[str, Parser]:
     parser = _on_an_example("Draw one forward and backward pass, or a network's neurons.")
-    parser.add_argument("--out", type=str, default="graph.svg", help="an .svg, or an .html page that steps through it")
-    parser.add_argument("--view", type=str, default="graph", help="graph or neurons")
+    _add_out(parser, "an .svg, or an .html page that steps through it; by default graph.svg", "graph.svg")
+    parser.add_argument("--view", default="graph", help="graph (the default) or neurons")
     parser.add_argument("--check", action="store_true", help="check the gradients, and mark each node")
-    return parser
+    return {"graph": parser, "plot": Parser(description="Save a plot.")}
 
 
 def _on_an_example(description: str) -> Parser:
     parser = Parser(description=description)
-    parser.add_argument("checkpoint", nargs="?", type=str | None, help="a run's model.ckpt; by default a new network")
-    parser.add_argument("data", nargs="?", type=str | None, help="the data to take the checkpoint's rows from")
+    parser.add_argument("checkpoint", nargs="?", help="a run's model.ckpt; by default a new network")
+    parser.add_argument("data", nargs="?", help="the data to take the checkpoint's rows from")
     _add_options(parser, "reading", Reading.__annotations__)
-    parser.add_argument("--sizes", type=int, nargs="+", help="input, hidden and output widths; by default 3 4 2")
-    for name, kind in (("activation", str), ("loss", str), ("dropout", float)):
-        parser.add_argument(f"--{name}", type=kind | None, help=HELP[name].partition(";")[0])
-    parser.add_argument("--norm", type=str | None, help="batch or layer")
-    parser.add_argument("--values", type=str | None, help="a file that sets x, y or parameters, by name")
     parser.add_argument(
-        "--batch-size", type=int | None, help="by default 2, 4 with --norm, or with a checkpoint 32 rows or 4 clouds"
+        "--sizes", type=int, nargs="+", action="extend", help="input, hidden and output widths; by default 3 4 2"
+    )
+    for name, kind in (("activation", str), ("loss", str), ("dropout", float)):
+        parser.add_argument(f"--{name}", type=kind, help=HELP[name].partition(";")[0])
+    parser.add_argument("--norm", help="batch or layer")
+    parser.add_argument("--values", action=Once, help="a file that sets x, y or parameters, by name")
+    parser.add_argument(
+        "--batch-size", type=int, help="by default 2, 4 with --norm, or with a checkpoint 32 rows or 4 clouds"
     )
     parser.add_argument("--seed", type=int, default=0, help="decides the weights, the rows and the probes")
-    parser.add_argument("--device", type=str, default="cpu", help=HELP["device"])
+    parser.add_argument("--device", default="cpu", help=HELP["device"] + " (default: cpu)")
     return parser
 
 
-def _add_plots(plot: Parser) -> None:
+def _plots() -> dict[str, Parser]:
     kinds = {
         "losses": Parser(description="The five classification losses against the margin."),
         "activations": Parser(description="Each activation with its derivative."),
@@ -149,16 +181,15 @@ def _add_plots(plot: Parser) -> None:
         "cloud": _using_a_model("A point cloud, with the critical points that decide a PointNet's answer."),
     }
     kinds["cloud"].add_argument("--row", type=int, default=0, help="which cloud of the data, counting from 0")
-    kinds["curves"].add_argument("run", type=str, help="the run's folder")
-    commands = plot.add_subcommands(dest="kind")
+    kinds["curves"].add_argument("run", help="the run's folder")
     for name, parser in kinds.items():
-        parser.add_argument("--out", type=str | None, help=f"a .png, .svg or .pdf file; by default {name}.png")
-        commands.add_subcommand(name, parser, help=parser.description)
+        _add_out(parser, f"a .png, .svg or .pdf file; by default {name}.png")
+    return kinds
 
 
 def _using_a_model(description: str) -> Parser:
     parser = Parser(description=description)
-    parser.add_argument("checkpoint", type=str, help="a run's model.ckpt")
-    parser.add_argument("data", type=str, help="a file, a folder of clouds, or a data set's name for its test split")
+    parser.add_argument("checkpoint", help="a run's model.ckpt")
+    parser.add_argument("data", help="a file, a folder of clouds, or a data set's name for its test split")
     _add_options(parser, "reading", Reading.__annotations__)
     return parser

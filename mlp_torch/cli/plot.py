@@ -1,13 +1,16 @@
 """`mlp-torch plot`."""
 
 from mlp_torch.explain import figures, plots
+from mlp_torch.ownership import is_picture, require_replaceable
 from mlp_torch.predictor import load
 from mlp_torch.recipe import Reading
+from mlp_torch.text import printable
 
 
 def run(
     kind: str,
     out: str | None,
+    force: bool,
     run: str = "",
     checkpoint: str = "",
     data: str = "",
@@ -15,6 +18,7 @@ def run(
     row: int = 0,
 ) -> int:
     out = out or f"{kind}.png"
+    require_replaceable(out, is_picture, force, [checkpoint, data, run])
     if kind == "activations":
         figures.activations(out)
     elif kind == "cloud":
@@ -32,5 +36,5 @@ def run(
                     plots.boundary(predictor, examples.x[:], figures.truth_of(predictor, examples), ax)
                 else:
                     figures.answers(predictor, examples, ax)
-    print(out)
+    print(printable(out))
     return 0

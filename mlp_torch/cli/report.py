@@ -1,10 +1,15 @@
 """Scores and labelled lines as text."""
 
+import math
 from typing import Any
+
+from mlp_torch.text import printable_lines
 
 
 def lines(rows: dict[str, str]) -> str:
-    return "\n".join(f"{label:<12}" + text.replace("\n", "\n" + " " * 12) for label, text in rows.items())
+    return "\n".join(
+        f"{label:<12}" + printable_lines(text).replace("\n", "\n" + " " * 12) for label, text in rows.items()
+    )
 
 
 def score_text(scores: dict[str, Any]) -> str:
@@ -25,6 +30,8 @@ def score_text(scores: dict[str, Any]) -> str:
 
 
 def beats_constant(scores: dict[str, Any]) -> bool:
+    """An accuracy must do so by more than chance would, which is two standard errors."""
     if "accuracy" in scores:
-        return scores["accuracy"] > scores["constant_accuracy"]
+        constant = scores["constant_accuracy"]
+        return scores["accuracy"] >= min(1.0, constant + 2 * math.sqrt(constant * (1 - constant) / scores["rows"]))
     return scores["rmse"] < scores["constant_rmse"]

@@ -13,23 +13,25 @@ import numpy as np
 import torch
 
 from mlp_torch.data.clouds.batch import as_clouds
-from mlp_torch.data.disk import Stored, stored
+from mlp_torch.data.disk import stored
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.targets import columns_of
 from mlp_torch.data.tensors import require_finite
 
 SAVE = "np.savez(path, x=features, y=targets)"
 KEYS = {"x": ("x", "X", "points"), "y": ("y", "Y", "labels"), "mask": ("mask",)}
-CLOUD_CHANNELS = range(3, 10)
 MAPPED_BYTES = 2**28
 
 
 def read_arrays(path: Path, labelled: bool, clouds: bool | None, most: int) -> Examples:
-    """`clouds` says whether x holds point clouds, of which `most` points are kept. None leaves that to its shape."""
+    """`clouds` says whether x holds point clouds, of which `most` points are kept.
+
+    With None, it does if it is named `points` or has a mask. A shape alone cannot tell a cloud from a time series.
+    """
     try:
         arrays, names = _load(path, ["x", "y"] if labelled else ["x"])
         x: Any = stored("x", arrays["x"])
-        if clouds or (clouds is None and x.ndim == 3 and ("points" in names or _like_clouds(x))):
+        if clouds or (clouds is None and x.ndim == 3 and ("points" in names or "mask" in names)):
             clouds, x = (
                 True,
                 as_clouds(
@@ -37,6 +39,8 @@ def read_arrays(path: Path, labelled: bool, clouds: bool | None, most: int) -> E
                 ),
             )
         elif isinstance(x, torch.Tensor):
+            if clouds is None and x.ndim == 3 and x.isnan().all(2).any():
+                raise ValueError("x holds rows of NaN; if those pad point clouds, pass --model pointnet")
             require_finite("x", x)
         y = columns_of(arrays["y"]) if labelled else None
         if y is not None and len(y) != len(x):
@@ -45,11 +49,6 @@ def read_arrays(path: Path, labelled: bool, clouds: bool | None, most: int) -> E
         raise ValueError(f"{path}: {error}") from error
     image = x.dtype == torch.uint8 and x.ndim > 2
     return Examples(x, y, image, _class_names(arrays.get("classes"), y), bool(clouds))
-
-
-def _like_clouds(x: Stored) -> bool:
-    """Many points of a few channels each. An image or a small grid is nearer to square."""
-    return x.dtype != torch.uint8 and x.shape[2] in CLOUD_CHANNELS and x.shape[1] >= 4 * x.shape[2]
 
 
 def _class_names(names: np.ndarray | None, y: np.ndarray | None) -> list[str] | None:

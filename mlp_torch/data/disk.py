@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlp_torch.data.tensors import as_tensor, require_finite
+from mlp_torch.runtime import arguments
 
 VALUES_AT_ONCE = 2**20
 
@@ -50,11 +51,22 @@ def stored(name: str, value: Any) -> Stored:
     return value if isinstance(value, DiskRows) else as_tensor(name, value)
 
 
+def stored_arguments(name: str, x: Any) -> tuple[Stored, ...]:
+    """A model's arguments, each `stored`. Of several, one may hold NaN where a mask says that it is padding."""
+    inputs = tuple(stored(name, value) for value in arguments(x))
+    for value in inputs:
+        if isinstance(value, DiskRows) and len(inputs) > 1:
+            value.checked = False
+    return inputs
+
+
 def subset(x: Stored, rows: Tensor) -> Stored:
     """`x[rows]`, without reading them from a disk."""
     if isinstance(x, Tensor):
         return x[rows]
-    return DiskRows(x.array, x.name, rows if x.chosen is None else x.chosen[rows])
+    part = DiskRows(x.array, x.name, rows if x.chosen is None else x.chosen[rows])
+    part.checked = x.checked
+    return part
 
 
 def blocks(x: Stored, width: int = 1) -> Iterator[Tensor]:

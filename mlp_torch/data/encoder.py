@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlp_torch.data.outliers import limits_of
 from mlp_torch.data.scaling import in_blocks
 
 BINS = 16
@@ -42,6 +43,7 @@ class Encoder(nn.Module):
     def fit(cls, x: Tensor, rows: Tensor, coded: Sequence[bool]) -> Self:
         """`coded` marks the features that are categories."""
         count, index = x.shape[1], rows.numpy()
+        limits = limits_of(x, rows)
         medians, spreads = np.zeros(count), np.ones(count)
         numbers, codes = list[tuple[Any, ...]](), list[tuple[Any, ...]]()  # a source and its line for each column
         for n, feature in enumerate(x.numpy().T):
@@ -53,6 +55,7 @@ class Encoder(nn.Module):
                 medians[n] = -1  # so that a gap matches no code
                 codes += [(n, 1.0, -1.0 - code, -1.0, 1.0) for code in np.flatnonzero(np.bincount(known.astype(int)))]
             elif len(known) and known.min() < known.max():
+                known = known if limits is None else known.clip(*limits[:, n].tolist())  # so no wild cell sets a scale
                 some = known if len(known) <= FITTED_ROWS else np.random.default_rng(0).choice(known, FITTED_ROWS)
                 edges = np.quantile(some, np.linspace(0, 1, BINS + 1))
                 low, medians[n], high = edges[BINS // 4 :: BINS // 4][:3]

@@ -16,3 +16,4 @@ class Examples:
     names: list[str] | None = None  # of the classes 0, 1, 2…
     clouds: bool = False  # x is (clouds, points, channels), padded with NaN
     files: list[str] | None = None  # that the rows came from, one each
+    held: np.ndarray | None = None  # marks the rows that the source itself sets aside for validation

@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mlp_torch.data.disk import VALUES_AT_ONCE, Stored, blocks, gathered
+from mlp_torch.data.disk import Stored, blocks, gathered
+from mlp_torch.data.outliers import limits_of, parts_of
 from mlp_torch.data.tensors import require_finite
 
 FAR = 100  # spreads from 0, beyond which float32 blurs numbers by 1e-5 of their spread
@@ -18,34 +19,39 @@ def in_blocks(encode: Callable[[Tensor], Tensor], x: Stored, *row: int) -> Tenso
     return gathered(map(encode, blocks(x, math.prod(row))), torch.empty(len(x), *row, dtype=torch.float32))
 
 
+def clipped(x: Tensor, limits: Tensor | None) -> Tensor:
+    return x if limits is None else x.clamp(limits[0], limits[1])
+
+
 class Scaler(nn.Module):
     """(x − mean) / scale on flattened rows: (rows, *shape) -> (rows, columns).
 
     It works in float64, where a column such as a timestamp keeps the differences that float32 would round away.
+    If training had wild values, their columns are first clipped to `limits`, which is (2, columns).
     """
 
     mean: Tensor
     scale: Tensor
+    limits: Tensor | None
 
-    def __init__(self, shape: Sequence[int], mean: Tensor, scale: Tensor) -> None:
+    def __init__(self, shape: Sequence[int], mean: Tensor, scale: Tensor, limits: Tensor | None = None) -> None:
         super().__init__()
         self.shape, self.width = tuple(shape), math.prod(shape)
         self.register_buffer("mean", mean)
         self.register_buffer("scale", scale)
+        self.register_buffer("limits", limits)
 
     @classmethod
-    def fit(cls, x: Stored, rows: Tensor, together: bool = False) -> Self:
+    def fit(cls, x: Stored, rows: Tensor, together: bool = False, clip: bool = True) -> Self:
         """Fit on those rows of x. `together` gives all columns one mean and scale, as suits an image's pixels."""
-        parts = rows.split(max(1, VALUES_AT_ONCE // x.shape[1:].numel()))
+        # A wild value among the validation rows would decide which epoch is best, so all rows are searched.
+        limits = limits_of(x) if clip and not together else None
 
         def average(term: Callable[[Tensor], Tensor]) -> Tensor:
-            return torch.as_tensor(sum(term(x[part].reshape(len(part), -1).double()).sum(0) for part in parts)) / len(
-                rows
-            )
+            return torch.as_tensor(sum(term(clipped(part, limits)).sum(0) for part in parts_of(x, rows))) / len(rows)
 
-        origin = (
-            x[rows[:1]].double().flatten()
-        )  # measured from here, a constant column's mean is exact and its variance 0
+        # Measured from here, a constant column's mean is exact and its variance 0.
+        origin = clipped(x[rows[:1]].double().flatten(), limits)
         mean = origin + average(lambda flat: flat - origin)
         if together:
             mean = mean.mean().expand_as(mean).clone()
@@ -55,10 +61,10 @@ class Scaler(nn.Module):
         if not variance.isfinite().all():
             column = int((~variance.isfinite()).nonzero()[0])
             raise ValueError(f"column {column} holds numbers too large to scale; drop them or take their logarithm")
-        return cls(x.shape[1:], mean, torch.where(variance > 0, variance.sqrt(), 1.0))
+        return cls(x.shape[1:], mean, torch.where(variance > 0, variance.sqrt(), 1.0), limits)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.reshape(-1, self.width).double() - self.mean) / self.scale
+        return (clipped(x.reshape(-1, self.width).double(), self.limits) - self.mean) / self.scale
 
     def restore(self, scaled: Tensor) -> Tensor:
         return scaled * self.scale + self.mean
@@ -84,4 +90,4 @@ class Scaler(nn.Module):
         return self.mean.view(self.shape)
 
     def describe(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "mean": self.mean.cpu(), "scale": self.scale.cpu()}
+        return {"shape": list(self.shape), **{name: tensor.cpu() for name, tensor in self.named_buffers()}}

@@ -1,7 +1,9 @@
 """Turns the command line's DATA, a name or a path, into examples."""
 
-from dataclasses import replace
+import os
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from mlp_torch.checks import one_of
 from mlp_torch.data.arrays import read_arrays
@@ -11,9 +13,10 @@ from mlp_torch.data.clouds.files import SUFFIXES, read_cloud
 from mlp_torch.data.clouds.folders import has_test_split, read_folder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.vision import VISION, read_vision
-from mlp_torch.recipe import POINTS
+from mlp_torch.recipe import POINTS, Reading
 
 NAMES = (*BUILT_IN, *VISION)
+WORKBOOKS, PARQUET = (".xlsx", ".xlsm", ".xls"), (".parquet", ".pq")
 
 
 def name_of(source: str) -> str | None:
@@ -34,6 +37,33 @@ def has_test_rows(source: str) -> bool:
     return bool(name_of(source)) or ((path := Path(source).expanduser()).is_dir() and has_test_split(path))
 
 
+def unused_options(reading: Reading, source: Any, table: bool = False) -> dict[str, str]:
+    """The options that were given but mean nothing for this source, each with what it is for."""
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    suffix = Path(path or "").suffix.lower()
+    uses = {
+        "data_dir": (not table and str(path).lower().replace("_", "-") in VISION, ", ".join(VISION)),
+        "sheet": (table and suffix in WORKBOOKS, "a workbook"),
+        "encoding": (table and path is not None and suffix not in WORKBOOKS + PARQUET, "a table in a text file"),
+    }
+    given = {f.name: uses.get(f.name, (table, "a table")) for f in fields(Reading) if getattr(reading, f.name)}
+    return {name: purpose for name, (used, purpose) in given.items() if not used}
+
+
+def require_used(reading: Reading, *sources: Any, table: bool = False) -> None:
+    """Refuse an option that would be ignored for every one of these sources."""
+    first, *others = (unused_options(reading, source, table) for source in sources)
+    for name, purpose in first.items():
+        if all(name in unused for unused in others):
+            raise ValueError(f"--{name.replace('_', '-')} is for {purpose}, so it has no use here; drop it")
+
+
+def reading_for(reading: Reading, source: Any, table: bool) -> Reading:
+    """Those of the options that mean something for this source."""
+    unused = unused_options(reading, source, table)
+    return Reading(**{f.name: getattr(reading, f.name) for f in fields(Reading) if f.name not in unused})
+
+
 def read(
     source: str,
     test: bool = False,
@@ -41,6 +71,7 @@ def read(
     labelled: bool = True,
     clouds: bool | None = None,
     points: int = POINTS,
+    all_channels: bool = True,
 ) -> Examples:
     """A file's rows, or the training or test split of a named set or a folder.
 
@@ -70,7 +101,7 @@ def read(
             "if it holds a data set's files, name the set and pass the folder as --data-dir"
         )
     if path.is_dir():
-        return read_folder(path, test, labelled, points)
+        return read_folder(path, test, labelled, points, all_channels)
     if labelled:
         raise ValueError(f"{source!r} is one cloud without a label; give a folder with a subfolder for each class")
-    return Examples(stacked([read_cloud(path, points)]), None, clouds=True, files=[path.name])
+    return Examples(stacked([read_cloud(path, points, all_channels)]), None, clouds=True, files=[path.name])

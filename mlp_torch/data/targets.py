@@ -1,6 +1,7 @@
 """Targets as users have them, to and from what a network trains on."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -9,20 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch.data.metrics import class_scores
-from mlp_torch.data.scaling import Scaler
+from mlp_torch.data.outliers import FAR_TARGET, far_targets
+from mlp_torch.data.scaling import Scaler, clipped
 from mlp_torch.data.tensors import as_tensor, require_finite
+from mlp_torch.text import number_text
 
 FEW_VALUES = 20
 MOST_CLASSES = 10_000
+SHORT_LABEL = 40  # characters
+
+
+def label_array(labels: Sequence[Any]) -> np.ndarray:
+    """NumPy gives every cell of text the room of the longest, so long labels are held as Python's own strings."""
+    return np.array(labels, object if any(isinstance(v, str) and len(v) > SHORT_LABEL for v in labels) else None)
 
 
 def columns_of(y: np.ndarray) -> np.ndarray:
     """y as (rows, targets), with bytes as text and no value missing."""
     if y.ndim not in (1, 2) or y.size == 0:
         raise ValueError(f"y must have the shape (rows,) or (rows, targets), got {y.shape}")
-    if y.dtype.kind in "SUO":
-        y = np.char.decode(y) if y.dtype.kind == "S" else y.astype(str)
-    else:
+    if y.dtype.kind in "SO":
+        y = np.char.decode(y) if y.dtype.kind == "S" else label_array(list(map(str, y.flat))).reshape(y.shape)
+    elif y.dtype.kind != "U":
         require_finite("y", as_tensor("y", y))
     return y.reshape(len(y), -1)
 
@@ -72,7 +81,7 @@ class Classes:
             if len(values) > min(max(FEW_VALUES, len(y) / 2), MOST_CLASSES):
                 raise ValueError(f"{which} has {len(values):,} values in {len(y):,} rows: regress on it, or pool them")
         counted = (np.unique(column, return_counts=True) for column in plain[rows.numpy()].T)
-        usual = [values[counts.argmax()].item() for values, counts in counted]
+        usual = [values.tolist()[counts.argmax()] for values, counts in counted]
         return cls(labels, usual, binary, plain is not y, names)
 
     @property
@@ -101,7 +110,8 @@ class Classes:
 
     def decode(self, scores: Tensor) -> np.ndarray:
         columns = [
-            np.array(labels)[chosen] for labels, chosen in zip(self.labels, self.choices(scores).T.numpy(), strict=True)
+            label_array(labels)[chosen]
+            for labels, chosen in zip(self.labels, self.choices(scores).T.numpy(), strict=True)
         ]
         return np.stack(columns, 1) if self.several else columns[0]
 
@@ -125,7 +135,7 @@ class Classes:
         """The labels at these indices, and y's own where it has one that is unknown."""
         y = columns_of(y)
         plain = _without_one_hot(y) if y.shape != indices.shape else y
-        known = np.stack([np.array(labels)[i] for labels, i in zip(self.labels, indices.T, strict=True)], 1)
+        known = np.stack([label_array(labels)[i] for labels, i in zip(self.labels, indices.T, strict=True)], 1)
         return known if (indices >= 0).all() else np.where(indices >= 0, known, plain)
 
     def score(self, outputs: Tensor, y: np.ndarray, link: str | None) -> dict[str, Any]:
@@ -133,11 +143,14 @@ class Classes:
         truth = self._labels(indices, y)
         if len(unknown := truth[indices < 0]):
             warnings.warn(
-                f"{len(unknown):,} labels unseen in training, such as {unknown[0].item()!r}, count as mistakes",
+                f"{len(unknown):,} labels unseen in training, such as {unknown.tolist()[0]!r:.80}, count as mistakes",
                 stacklevel=2,
             )
         right = self.decode(outputs).reshape(truth.shape) == truth
-        scores = {"accuracy": float(right.mean()), "constant_accuracy": float((truth == np.array(self.usual)).mean())}
+        scores = {
+            "accuracy": float(right.mean()),
+            "constant_accuracy": float((truth == label_array(self.usual)).mean()),
+        }
         if self.several:
             return {"rows": len(y), **scores, "accuracy_by_target": right.mean(0).tolist()}
         probabilities = np.asarray(self.probabilities(outputs, link)) if link else None
@@ -160,7 +173,7 @@ class Classes:
             indices[:, target] = np.array([index.get(value, -1) for value in values.tolist()])[inverse]
             unknown = [value for value in values.tolist() if value not in index]
             if (indices[:, target] < 0).sum() > (0 if strict else max(1, len(y) / 20) - (len(y) == 1)):
-                known = ", ".join(map(repr, labels[:12])) + (", …" if len(labels) > 12 else "")
+                known = ", ".join(f"{label!r:.80}" for label in labels[:12]) + (", …" if len(labels) > 12 else "")
                 raise ValueError(
                     f"the target holds the label {unknown[0]!r}, which is not one of the model's ({known}); "
                     "use the same labels as in training, or train on data that has this one"
@@ -174,8 +187,27 @@ class Numbers(Scaler):
     task = "regression"
 
     @classmethod
-    def of(cls, y: np.ndarray, rows: Tensor) -> Self:
-        return cls.fit(as_tensor("y", y), rows)
+    def of(cls, y: np.ndarray, rows: Tensor, name: str, real: Sequence[float]) -> Self:
+        """A wild target would ruin the regression, so it is refused or clipped, unless it is among the `real` ones."""
+        for column in y.astype(float).T:
+            if far := [number_text(value) for value in far_targets(column) if value not in real]:
+                raise ValueError(
+                    f"the target {name} has the value {far[0]}, over {FAR_TARGET} times as far from its median as its "
+                    f"99th percentile is. If that is a mistake, mend it or leave its row out; if it is real, pass "
+                    f"--not-na {' '.join(far[:20])}"
+                )
+        values = as_tensor("y", y)
+        numbers = cls.fit(values, rows)
+        if numbers.limits is not None:
+            wild = y[(values != clipped(values.double(), numbers.limits)).numpy()]
+            if np.isin(wild, real).any():
+                return cls.fit(values, rows, clip=False)
+            warnings.warn(
+                f"the target {name} has the value {(cell := number_text(wild[0]))}, far from all the rest, so training "
+                f"takes it for a less extreme one; if it is real, pass --not-na {cell}",
+                stacklevel=2,
+            )
+        return numbers
 
     @property
     def outputs(self) -> int:

@@ -34,7 +34,7 @@ class AutogradStep:
             set_step(optimizer, rates[0][1] - 1)
             for rows, (group["lr"], *_) in zip(chunk.rows[:, member], rates, strict=True):
                 x, y = job.training.take(rows)
-                loss = job.loss(network(*x), y)
+                loss = job.loss_of(network)(network(*x), y)
                 loss.backward()
                 if job.settings.clip:
                     nn.utils.clip_grad_norm_(group["params"], job.settings.clip)

@@ -24,6 +24,8 @@ def _against_the_rules(job: Job) -> str | None:
     if job.settings.engine == "autograd":
         return "as asked"
     try:
+        if job.trained is not job.model:
+            raise NoRuleError(f"the loss ({type(job.loss).__name__}) has parameters to train", "use engine auto")
         refuse_gradient_hooks(network := job.members.networks[0])
         layers_of(network), layers_of(job.loss, name="loss")
     except NoRuleError as error:

@@ -5,6 +5,7 @@ Order, rate and dropout are functions of the seed and the step, so stopping and 
 
 import copy
 import math
+import warnings
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from mlp_torch.checks import conforms
 from mlp_torch.engine.best import BestEpoch
 from mlp_torch.engine.job import Job
+from mlp_torch.engine.members import ModelWithLoss
 from mlp_torch.engine.optimizers import rate_table
 from mlp_torch.engine.scoring import Scorer
 from mlp_torch.ensemble import Ensemble
@@ -44,6 +46,7 @@ class Course:
         self.finished = False
         self.taken = 0  # steps
         self.loss = torch.zeros_like(self.best.score)  # each member's share so far of this epoch's mean
+        self._left_out: set[int] = set()
         self._shuffled: tuple[int, Tensor] | None = None
 
     @property
@@ -82,33 +85,65 @@ class Course:
     def enter(self, measured: list[Tensor], rates: list[float]) -> list[Epoch]:
         """Add what `judge` gave for the latest epochs to the history, each with its last rate, and return that part."""
         names, start = ["train_loss", *(self.scorer.names if self.scorer else [])], len(self.history)
-        diverged = min((epoch for epoch in self.best.diverged.tolist() if epoch), default=None)
+        factors = dict.fromkeys(("train_loss", "val_loss", "val_score"), self.job.loss_factor)
         for epoch, (measures, rate) in enumerate(zip(torch.stack(measured).tolist(), rates, strict=True), start + 1):
-            if epoch == diverged or math.isnan(measures[0]):  # every member has stopped
+            if math.isnan(measures[0]):  # every member has stopped
                 break
             place = {"epoch": epoch, "step": epoch * self.job.steps_per_epoch, "lr": rate}
-            self.history.append(place | dict(zip(names, measures, strict=True)))
-        active = self.best.active.tolist()
-        for member in (member for member, going in enumerate(active) if not going):
-            self.members.rewind(member)  # no one watches it any more, so do not leave it free to overflow
-        if diverged:
-            what = f"in epoch {diverged} the loss or the weights stopped being finite"
-            raise DivergedError.advising(what, self.job.settings.lr)
-        self.finished = len(self.history) == self.job.epochs or not any(active)
+            self.history.append(
+                place | {name: m * factors.get(name, 1) for name, m in zip(names, measures, strict=True)}
+            )
+        self.finished = not self._retire() or len(self.history) == self.job.epochs
         return self.history[start:]
 
     def require_finite(self) -> None:
         """Between the ends of epochs, where `enter` would find it."""
-        if not (self.members.values.sum(1) + self.loss).isfinite()[self.best.active].all():
-            what = f"in epoch {self.epoch} the loss or the weights stopped being finite"
-            raise DivergedError.advising(what, self.job.settings.lr)
+        broken = ~(self.members.values.sum(1) + self.members.moments.sum((0, 2)) + self.loss).isfinite()
+        if broken.any():
+            self.best.diverged.masked_fill_(broken & self.best.active, self.epoch)
+            self.best.active &= ~broken
+            self.loss.masked_fill_(broken, 0)
+            self.finished = not self._retire()
+
+    @property
+    def survivors(self) -> list[int]:
+        """The members that have not diverged. If all have, those that had a good epoch before."""
+        sound = (self.best.diverged == 0).nonzero()[:, 0].tolist()
+        return sound or self.best.epoch.nonzero()[:, 0].tolist()
+
+    def keep_latest(self) -> None:
+        """Take the present weights as the best."""
+        self.members.keep(sound := self.best.diverged == 0)
+        self.best.epoch.masked_fill_(sound, len(self.history))
 
     def trained(self, into: nn.Module) -> nn.Module:
         """The best weights so far: in `into` itself, or with several members in a new Ensemble of copies of it."""
-        if self.job.settings.members == 1:
-            return self.members.export(0, into)
-        copies = [self.members.export(member, copy.deepcopy(into)) for member in range(self.job.settings.members)]
-        return Ensemble(copies, self.job.link).eval()
+        job, several = self.job, self.job.settings.members > 1
+        whole = into if job.trained is job.model else ModelWithLoss(into, job.loss_of(job.trained))
+        models = [
+            job.model_of(self.members.export(member, copy.deepcopy(whole) if several else whole))
+            for member in (self.survivors if several else [0])
+        ]
+        for model in models if job.rescaling else ():
+            job.rescaling.to_raw(model)  # type: ignore[union-attr]
+        return Ensemble(models, job.link).eval() if several else models[0]
+
+    def _retire(self) -> bool:
+        """Deal with the members that have stopped or diverged, and return whether any is still training."""
+        active, diverged = self.best.active.tolist(), self.best.diverged.tolist()
+        for member in (member for member, going in enumerate(active) if not going):
+            self.members.rewind(member)  # no one watches it any more, so do not leave it free to overflow
+        if all(diverged):
+            what = f"in epoch {max(diverged)} the loss or the weights stopped being finite"
+            raise DivergedError.advising(what, self.job.settings.lr)
+        for member in {member for member, epoch in enumerate(diverged) if epoch} - self._left_out:
+            self._left_out.add(member)
+            warnings.warn(
+                f"member {member + 1} diverged in epoch {diverged[member]}, and is left out of the ensemble; "
+                "a lower learning rate would keep it",
+                stacklevel=2,
+            )
+        return any(active)
 
     def state_dict(self) -> dict[str, Any]:
         """All that resuming needs, as tensors and plain values."""

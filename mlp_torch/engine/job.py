@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch import losses
+from mlp_torch.backprop.broadcasting import shape_fault
 from mlp_torch.backprop.labels import check_labels
 from mlp_torch.backprop.loss_rules import LOSS_RULES
-from mlp_torch.data.disk import DiskRows, Stored, stored
-from mlp_torch.data.split import Split, hold_out
+from mlp_torch.data.disk import Stored, stored_arguments
+from mlp_torch.data.split import Split, split_rows
 from mlp_torch.data.tensors import as_tensor, require_finite, require_finite_inputs
-from mlp_torch.engine.members import Members, require_room, trainable_dtype
+from mlp_torch.engine.edges import edges_of
+from mlp_torch.engine.members import Members, ModelWithLoss, require_room, trainable_dtype
+from mlp_torch.engine.rescaling import Rescaling
 from mlp_torch.engine.rows import Rows, Transfer
 from mlp_torch.memory import CPU, fits_whole, is_out_of_memory
-from mlp_torch.runtime import arguments, evaluating, isolated, resolve_device
+from mlp_torch.runtime import evaluating, isolated, resolve_device
 from mlp_torch.settings import Settings
 
 
@@ -44,17 +47,22 @@ class Job:
         looks_up = any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
         self.transfer = Transfer(self.device, self.dtype, looks_up, prepare)
         loss = None if loss is None else losses.trainable(loss)
-        inputs = [stored("x", value) for value in arguments(x)]
+        inputs = stored_arguments("x", x)
         copied = sum(value.shape.numel() for value in inputs if not self._in_place(value))
         self.streamed = settings.stream or not fits_whole(self.dtype.itemsize * copied, self.device)
-        data = self._rows(tuple(inputs), y, "")
+        data = self._rows(inputs, y, "")
         for name, parameter in model.named_parameters():
             if not parameter.isfinite().all():
                 raise ValueError(f"the model's {name!r} holds NaN or infinity before training; build a new model")
         require_room(model, settings.members, min(settings.batch_size, len(data)), self.device)
-        self.members = Members(model, settings.members, self.device, settings.seed)
+        learns = loss is not None and any(parameter.requires_grad for parameter in loss.parameters())
+        self.trained = (
+            ModelWithLoss(model, loss) if loss is not None and learns else model
+        )  # what a member is a copy of
+        self.members = Members(self.trained, settings.members, self.device, settings.seed)
+        self.rescaling: Rescaling | None = None  # set if training is to run in standardised units
         scores = self._try_model(data, "x")
-        self.loss = copy.deepcopy(loss or _usual_loss(scores, data.y)).to(self.device, self.dtype)
+        self.loss = copy.deepcopy(self._usual_loss(scores, data) if loss is None else loss).to(self.device, self.dtype)
         self._check_labels(data, scores, "y")
         self.training, self.validation = self._split(data, validation)
         if settings.patience and not self.validation:
@@ -75,14 +83,38 @@ class Job:
         """Of one member's step, at most: as if every weight met every point of a cloud."""
         return 6 * self.members.values.shape[1] * self.training.x[0].shape[1:-1].numel()
 
+    @property
+    def loss_factor(self) -> float:
+        """Turns the loss that is trained on into the user's units."""
+        return self.rescaling.loss_factor if self.rescaling else 1.0
+
+    def model_of(self, network: nn.Module) -> nn.Module:
+        return network.model if isinstance(network, ModelWithLoss) else network
+
+    def loss_of(self, network: nn.Module) -> nn.Module:
+        return network.loss if isinstance(network, ModelWithLoss) else self.loss
+
+    def _usual_loss(self, scores: Tensor, data: Rows) -> nn.Module:
+        """Floats are regressed on, unless they are all 0 or 1 and the scores come straight from a Linear layer.
+
+        Other targets are class indices, or binary labels where each has a score of its own.
+        """
+        y = data.y
+        if y.is_floating_point():
+            labels = y.any() and not y.all() and (y == y.bool()).all()
+            if not labels or not edges_of(self.members.networks[0], data.take(data.index[:3])[0])[1]:
+                return losses.MSELoss()
+            if y.ndim == 2 and y.shape[1] > 1 and (y.sum(1) == 1).all():
+                return losses.CrossEntropyLoss()
+            return losses.LogisticLoss()
+        return losses.LogisticLoss() if scores.shape[1:].numel() == y.shape[1:].numel() else losses.CrossEntropyLoss()
+
     def _in_place(self, value: Stored) -> bool:
         return isinstance(value, Tensor) and (value.device, value.dtype) == (self.device, self.dtype)
 
     def _rows(self, x: Any, y: Any, prefix: str) -> Rows:
-        inputs, target = tuple(stored(f"{prefix}x", value) for value in arguments(x)), as_tensor(f"{prefix}y", y)
+        inputs, target = stored_arguments(f"{prefix}x", x), as_tensor(f"{prefix}y", y)
         for value in inputs:
-            if isinstance(value, DiskRows) and len(inputs) > 1:
-                value.checked = False  # under a mask it may hold NaN
             if len(value) != len(target):
                 raise ValueError(
                     f"{prefix}x has {len(value):,} rows but y has {len(target):,}; give one target per row"
@@ -130,7 +162,18 @@ class Job:
                 "give the model one output per class, or use the logistic loss"
             )
         with torch.no_grad(), isolated(self.device):
-            check_labels(self.loss, scores, data.y[: len(scores)].to(self.device), data.y, name)
+            sample = data.y[: len(scores)].to(self.device)
+            # One target for each score, such as (rows,) for (rows, 1), is given the scores' shape if the loss needs it.
+            lone = sample.shape != scores.shape and sample.squeeze().shape == scores.squeeze().shape
+            if lone and shape_fault(self.loss, scores, sample):
+                data.y, sample = data.y.reshape(-1, *scores.shape[1:]), sample.view(scores.shape)
+            check_labels(self.loss, scores, sample, data.y, name)
+        with torch.enable_grad(), isolated(self.device):
+            if self.trained is self.model and self.loss(scores, sample).requires_grad:
+                raise ValueError(
+                    "the loss uses a parameter that it does not hold, which would not be the one that fit trains; "
+                    "write the loss as an nn.Module, with that parameter or the model as an attribute"
+                )
 
     def _split(self, data: Rows, validation: Any) -> tuple[Rows, list[Rows]]:
         """The training rows, as (members, rows), and each member's validation rows, if there are any."""
@@ -143,7 +186,7 @@ class Job:
             rule = LOSS_RULES.get(type(self.loss))
             one_class_each = rule and rule.formula.classifies and data.y.numel() == len(data)
             classes = data.y.cpu().round() if one_class_each else None  # a soft label goes with the nearer class
-            validation = hold_out(len(data), validation or 0, self.settings.seed, classes, members)
+            validation = split_rows(data.x, validation or 0, self.settings.seed, members, classes)
         # Members step together, so where whole groups leave one with fewer rows, it sees some of them twice.
         most = max(map(len, validation.training))
         index = torch.stack([rows[torch.arange(most) * len(rows) // most] for rows in validation.training])
@@ -169,10 +212,3 @@ class Job:
         except ValueError:
             return True
         return False
-
-
-def _usual_loss(scores: Tensor, y: Tensor) -> nn.Module:
-    """Floats are regressed on. Other targets are class indices, or binary labels where each has a score of its own."""
-    if y.is_floating_point():
-        return losses.MSELoss()
-    return losses.LogisticLoss() if scores.shape[1:].numel() == y.shape[1:].numel() else losses.CrossEntropyLoss()

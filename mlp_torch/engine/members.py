@@ -13,6 +13,17 @@ ALIGNMENT = 16  # elements; every parameter starts where vector loads can
 COPIES = 6  # the model, the weights in training, their gradient, two moments and the best weights
 
 
+class ModelWithLoss(nn.Module):
+    """A model, with a loss that has parameters of its own. Each member trains its own copy of both."""
+
+    def __init__(self, model: nn.Module, loss: nn.Module) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, *x: Tensor) -> Tensor:
+        return self.model(*x)
+
+
 class Members:
     """`count` copies of a model, whose trainable parameters are views of the rows of `values`: (members, P).
 
@@ -29,6 +40,8 @@ class Members:
         self.values = torch.zeros(count, end, dtype=trainable_dtype(model), device=device)
         self.moments = self.values.new_zeros(2, count, end)  # the optimizer's; SGD uses only the first
         self.networks = [self._network(model, member, seed) for member in range(count)]
+        self.evaluating = _kept_in_evaluation(model)
+        self.train(True)
         self.best = [tensor.clone() for _, tensor in self._state()]
 
     def view(self, flat: Tensor, name: str) -> Tensor:
@@ -43,6 +56,16 @@ class Members:
     def train(self, mode: bool) -> None:
         for network in self.networks:
             network.train(mode)
+            for name in self.evaluating:
+                network.get_submodule(name).training = False
+
+    @torch.no_grad()
+    def reattach(self) -> None:
+        """Make each parameter a view of `values` again, in case someone has given it new `data`."""
+        for member, row in enumerate(self.values):
+            for name, parameter in self.parameters(member).items():
+                if (place := self.view(row, name)).data_ptr() != parameter.data_ptr():
+                    parameter.data = place.copy_(parameter)
 
     def keep(self, chosen: Tensor) -> None:
         """Make the present weights the best of each member for which `chosen` is true, without reading it."""
@@ -93,7 +116,12 @@ class Members:
         for name in self.places:
             parameter = network.get_parameter(name)
             parameter.data = self.view(self.values[member], name).copy_(parameter)
-        return network.train()
+        if member and any(torch.equal(self.values[member], self.values[other]) for other in {0, member - 1}):
+            raise ValueError(
+                "the members would all start with the same weights, and so be one network; "
+                "give the model a reset_parameters method that draws new ones, or train one member"
+            )
+        return network
 
 
 def require_room(model: nn.Module, members: int, rows: int, device: torch.device) -> None:
@@ -115,13 +143,34 @@ def trainable_dtype(model: nn.Module) -> torch.dtype:
     return dtypes.pop()
 
 
+def _kept_in_evaluation(model: nn.Module) -> list[str]:
+    """The submodules that were put in evaluation mode on purpose: frozen parts, and single layers of a training part.
+
+    Any other is so only because the whole model is, as after an earlier `fit`, and goes back into training mode.
+    """
+    kept = []
+    for name, module in model.named_modules():
+        parameters, parent = list(module.parameters()), model.get_submodule(name.rpartition(".")[0])
+        frozen = bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
+        plain = not module._modules or not parameters
+        if frozen or (name and plain and parent.training):
+            kept += [inner for inner, part in module.named_modules(prefix=name) if not part.training]
+    return kept
+
+
 def _draw_again(network: nn.Module, seed: int, member: int) -> None:
-    """Initialise the trainable parameters afresh. Frozen ones and buffers stay as they are."""
+    """Initialise the trainable parameters afresh. Frozen ones and buffers stay as they are.
+
+    If no layer knows how, each parameter's values are shuffled, which keeps the distribution they were drawn from.
+    """
+    start = {parameter: parameter.clone() for parameter in network.parameters() if parameter.requires_grad}
     fixed = [(t, t.clone()) for t in (*network.parameters(), *network.buffers()) if not t.requires_grad]
     with isolated(cpu := torch.device("cpu")):
         reseed(cpu, seed, "member", member)
         for module in network.modules():
             if callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
+        for parameter in start if all(torch.equal(*pair) for pair in start.items()) else ():
+            parameter.copy_(parameter.flatten()[torch.randperm(parameter.numel())].view(parameter.shape))
     for tensor, value in fixed:
         tensor.copy_(value)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch.backprop.loss_rules import LOSS_RULES
+from mlp_torch.engine.members import ModelWithLoss
 from mlp_torch.engine.rows import Rows
 from mlp_torch.runtime import rows_at_once
 from mlp_torch.softmax import softmax
@@ -47,7 +48,8 @@ class Scorer:
 
     def _sums(self, network: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> list[Tensor]:
         scores = network(*x)
-        loss = self.loss(scores, y) * rows_counted(self.loss, len(y))
+        own = network.loss if isinstance(network, ModelWithLoss) else self.loss
+        loss = own(scores, y) * rows_counted(self.loss, len(y))
         if self.rule is None:
             return [loss]
         scores, targets = self.rule.prepare(self.loss, scores, y)

@@ -79,7 +79,7 @@ def as_stack(job: Job, layers: list[Layer], loss: Layer) -> Stack:
                 raise NotAStackError(f"{name!r} has a frozen or tied parameter")
             weight, bias = unused.pop(module.weight), unused.pop(module.bias, None)
             dense.append(Dense(weight, bias, module.in_features, module.out_features))
-        elif isinstance(module, nn.Identity) or (isinstance(module, nn.Dropout) and module.p == 0):
+        elif isinstance(module, nn.Identity) or (isinstance(module, nn.Dropout) and not (module.p and module.training)):
             continue
         elif isinstance(layer_rule, ActivationRule) and dense and dense[-1].plain:
             activation, option = activation_of(module)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from mlp_torch.backprop.registry import layers_of
 from mlp_torch.backprop.tape import Tape
 from mlp_torch.checkpoint import replacing
 from mlp_torch.checks import one_of
@@ -49,7 +50,9 @@ def draw(subject: Tape | Report | nn.Module, view: str | None = None) -> Drawing
     """
     view = view and one_of("view", view, ("graph", "neurons"))
     if isinstance(subject, nn.Module) and view != "graph":
-        return Drawing(neurons_svg([(m.weight, m.bias) for m in subject.modules() if isinstance(m, nn.Linear)]))
+        layers = [layer.module for layer in layers_of(subject, strict=False)]
+        _require_chain(layers)
+        return Drawing(neurons_svg([(layer.weight, layer.bias) for layer in layers if type(layer) is nn.Linear]))
     if not isinstance(subject, Tape | Report):
         raise ValueError(
             f"a graph is drawn from backpropagate's or check_gradients' result, got {type(subject).__name__}"
@@ -58,6 +61,19 @@ def draw(subject: Tape | Report | nn.Module, view: str | None = None) -> Drawing
     if tape is None:
         raise ValueError("autograd's backward pass raised, so there is no pass to draw; print the report to see where")
     if view == "neurons":
+        _require_chain([node.module for node in tape.nodes[:-1]])
         weights = [node.weights for node in tape.nodes if type(node.module) is nn.Linear]
         return Drawing(neurons_svg([(layer["weight"], layer.get("bias")) for layer in weights]))
     return Drawing(graph_svg(stages_of(tape), rows))
+
+
+def _require_chain(layers: list[nn.Module]) -> None:
+    """The neuron view joins each Linear layer to the next, which is true only if nothing else mixes the values."""
+    for layer in layers:
+        stock = type(layer).__module__.startswith("torch.nn.") and not list(layer.children())
+        neuron_by_neuron = stock and all(p.ndim < 2 for p in layer.parameters()) and "Pool" not in type(layer).__name__
+        if "forward" in vars(layer) or not (type(layer) is nn.Linear or neuron_by_neuron):
+            raise ValueError(
+                f"the neuron view shows a chain of Linear layers and activations, as in an nn.Sequential, and cannot "
+                f"know how the forward of {type(layer).__name__} joins them; draw the graph of check_gradients' report"
+            )

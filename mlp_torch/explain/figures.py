@@ -17,8 +17,10 @@ from mlp_torch.cloud_predictor import CloudPredictor
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.targets import Classes
 from mlp_torch.explain import plots
+from mlp_torch.ownership import PICTURE_MARK
 from mlp_torch.predictor import Predictor
 from mlp_torch.recipe import Reading
+from mlp_torch.text import printable
 
 FORMATS = ("png", "svg", "pdf")
 
@@ -35,7 +37,7 @@ def picture(
     yield list(figure.subplots(rows, columns, squeeze=False, subplot_kw=kind_of_axes).flat)
     with warnings.catch_warnings(), replacing(path, "wb") as file:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # one for each character of a label that the font lacks
-        figure.savefig(file, format=kind, dpi=130)
+        figure.savefig(file, format=kind, dpi=130, metadata={"Creator": PICTURE_MARK})
 
 
 def activations(path: str | os.PathLike[str]) -> None:
@@ -58,7 +60,7 @@ def cloud(path: str | os.PathLike[str], predictor: Predictor, source: str, readi
     with picture(path, size=6.5, projection="3d") as (ax,):
         plots.cloud(*predictor.critical_points(x)[0], ax)
         name = examples.files[row] if examples.files else f"Cloud {row}"
-        ax.set_title(f"{name}: predicted {names[answer] if names else answer}", parse_math=False)
+        ax.set_title(printable(f"{name}: predicted {names[answer] if names else answer}"), parse_math=False)
 
 
 def answers(predictor: Predictor, examples: Examples, ax: Any) -> None:

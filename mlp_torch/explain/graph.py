@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from mlp_torch.explain import svg
-from mlp_torch.explain.report import GIVEN, NODE, Row, printable, shape_text
+from mlp_torch.explain.report import GIVEN, NODE, Row, shape_text
 from mlp_torch.explain.stages import Stage
 from mlp_torch.explain.svg import LINE, width_of
+from mlp_torch.text import printable
 
 MOST_ROWS, MOST_COLUMNS = 6, 6  # larger tensors are summarised
 MARGIN, GAP, LANE, PADDING = 16, 34, 14, 7

@@ -20,6 +20,7 @@ from mlp_torch.data.tensors import as_tensor, require_finite
 from mlp_torch.losses import LOSSES, MarginLoss
 from mlp_torch.predictor import Predictor
 from mlp_torch.runtime import evaluating
+from mlp_torch.text import printable
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#b8ad1e", "#332288", "#661100")
 GRID = 300
@@ -107,7 +108,10 @@ def boundary(model: nn.Module, x: Any, y: Any, ax: Axes | None = None) -> Axes:
         edgecolors="white",
         linewidths=0.3,
     )
-    ax.set(xlabel="feature 1", ylabel="feature 2", title="Decision boundary")
+    columns = getattr(getattr(model, "schema", None), "columns", ())  # of a table
+    names = [_short(column.name) for column in columns] or ["feature 1", "feature 2"]
+    ax.set_xlabel(names[0], parse_math=False), ax.set_ylabel(names[-1], parse_math=False)
+    ax.set_title("Decision boundary")
     if len(classes) <= len(COLOURS):
         marks = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in colours]
         legend = ax.legend(marks, ["class"] * len(marks), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
@@ -206,7 +210,7 @@ def _some(rows: int) -> np.ndarray:
 
 
 def _short(label: object) -> str:
-    text = " ".join(str(label).split())
+    text = printable(" ".join(str(label).split()))
     return text if len(text) <= 20 else f"{text[:11]}…{text[-8:]}"
 
 
@@ -215,7 +219,7 @@ def _classify(model: nn.Module, points: np.ndarray, labels: np.ndarray) -> np.nd
     if isinstance(model, Predictor):
         if model.classes is None:
             raise ValueError("a regression model has no decision boundary; plot its predictions")
-        return _labels(model.predict(points))
+        return _labels(model.predict(torch.from_numpy(points)))
     with evaluating(model):
         scores = model(torch.from_numpy(points).to(next(model.parameters()))).reshape(len(points), -1).cpu()
     if scores.shape[1] > 1:

@@ -9,6 +9,7 @@ from typing import Any
 from mlp_torch.backprop.tape import Tape
 from mlp_torch.explain.judge import Finding
 from mlp_torch.explain.subjects import VALUE
+from mlp_torch.text import printable
 
 NODE, WHOLE, GIVEN = "each node alone", "end to end", "your gradients"
 LEGEND = "Each number is a slope along one random direction, or a value's mean; the error is relative, over all of it."
@@ -144,7 +145,3 @@ def _number(value: float | None, style: str) -> str:
 
 def _plain(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

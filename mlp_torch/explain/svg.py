@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from html import escape
 
-from mlp_torch.explain.report import printable
+from mlp_torch.ownership import DRAWING_START
+from mlp_torch.text import printable
 
 LINE = 17
 CHARACTER = 7.6  # at 12px, with room for glyphs that come from another font
@@ -67,7 +68,7 @@ def document(width: float, height: float, title: str, shapes: Sequence[str]) -> 
     size = f'width="{width:.0f}" height="{height:.0f}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" class="mlp" {size} viewBox="0 0 {width:.0f} {height:.0f}"',
+            f'{DRAWING_START} {size} viewBox="0 0 {width:.0f} {height:.0f}"',
             ' role="img" font-family="\'DejaVu Sans Mono\', Menlo, Consolas, monospace" font-size="12">',
             f"<title>{escape(title)}</title>",
             f"<style>{light}@media (prefers-color-scheme: dark){{{dark}}}</style>",

@@ -17,10 +17,12 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
+from mlp_torch.memory import require_memory
 from mlp_torch.recipe import Recipe
 from mlp_torch.runtime import resolve_device
 
 OUR_WORKER = "MLP_TORCH_WORKER"  # set for the processes that `workers` starts
+PROCESS_BYTES = 3e8  # at least, once torch is imported
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Cluster:
                 f"{name} started {launcher.world_size()} processes, but --devices {recipe.devices} times --nodes "
                 f"{recipe.nodes} is {size}; pass the processes on each machine as --devices and the machines as --nodes"
             )
+        require_memory(PROCESS_BYTES * (recipe.devices - 1), f"{recipe.devices:,} processes", "lower --devices")
         if not launcher and recipe.nodes > 1:
             raise ValueError("several machines need a launcher; start this on each with torchrun, or with SLURM's srun")
         if os.environ.get(OUR_WORKER):

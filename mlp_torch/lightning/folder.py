@@ -4,22 +4,36 @@ import csv
 import itertools
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from mlp_torch import checkpoint
+from mlp_torch.config_file import RECIPE_TYPES, options_text, read_options
 from mlp_torch.engine.course import Epoch
-from mlp_torch.recipe import Recipe
+from mlp_torch.ownership import is_picture, require_replaceable, start_of
+from mlp_torch.recipe import SHUFFLED, Recipe
+from mlp_torch.text import flag
 
 RUNS = Path("checkpoints")
 PLACES = ("data", "data_dir", "test")  # these may move between a run's start and its resumption
+SCHEMA = ("table", "features", "targets")  # the parts of a checkpoint that say how the data was read and scaled
+
+
+def agrees(saved: Any, now: Any) -> bool:
+    """Whether `now` has all that `saved` has, to rounding. An earlier format has fewer keys."""
+    if isinstance(saved, dict):
+        return isinstance(now, dict) and all(key in now and agrees(value, now[key]) for key, value in saved.items())
+    if isinstance(saved, list):
+        return isinstance(now, list) and len(saved) == len(now) and all(map(agrees, saved, now))
+    if isinstance(saved, Tensor):
+        return isinstance(now, Tensor) and saved.shape == now.shape and saved.allclose(now, 1e-6, 1e-12)
+    return bool(saved == now)
 
 
 class RunFolder:
@@ -27,11 +41,12 @@ class RunFolder:
         self.path = path
         self.files = [path / name for name in ("model.ckpt", "last.ckpt", "config.yaml", "metrics.csv", "results.png")]
         self.model, self.last, self.config, self.metrics, self.picture = self.files
+        self.foreign: list[Path] = []  # the files that --force lets a run replace
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep the folder for this process alone. The system holds the lock, so it ends however the process does."""
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self.path / ".mlp-torch.lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -51,12 +66,33 @@ class RunFolder:
                 Path(lock.lock_file).unlink()
             lock.release()
 
-    def require_unused(self) -> None:
-        if found := [file.name for file in self.files if file.exists()]:
+    def require_ours(self, resume: bool, force: bool, inputs: Sequence[str | None]) -> None:
+        """Refuse to replace a run, unless it is being resumed, or any file that is not a part of this one."""
+        if (found := [file.name for file in self.files if file.exists()]) and not resume and not force:
             raise FileExistsError(
-                f"{str(self.path)!r} already holds a run ({found[0]}), which is never overwritten; "
-                "choose another --out, or continue it with --resume"
+                f"{str(self.path)!r} already holds a run ({found[0]}), which is never overwritten unless you pass "
+                "--force; choose another --out, or continue it with --resume"
             )
+        self.foreign = [file for file in self.files if file.is_file() and not (resume and self._is_ours(file))]
+        for file in self.foreign:
+            require_replaceable(file, lambda _: False, force, inputs)
+
+    def _is_ours(self, file: Path) -> bool:
+        """Whether the run in this folder wrote it. Every run first writes its config.yaml."""
+        if file == self.last:  # `saved_run` says what is wrong with one that is not
+            return True
+        if file == self.config:
+            return len(self._recorded_options()) > len(RECIPE_TYPES) / 2
+        if not self.last.exists() and not self._is_ours(self.config):
+            return False
+        if file == self.metrics:
+            return start_of(file, 100).removeprefix(b"\xef\xbb\xbf").startswith(b"epoch,step,lr,train_loss")
+        if file == self.picture:  # which is written only if it is missing
+            return self.last.exists() or is_picture(file)
+        with suppress(ValueError, OSError):
+            model, last = checkpoint.read(self.model), checkpoint.read(self.last)
+            return all(agrees(model.get(key), last.get(key)) for key in SCHEMA)
+        return False
 
     def begin(self, recipe: Recipe, size: int) -> None:
         """Record the options, once it is known that there is room for checkpoints of `size` bytes in all."""
@@ -66,35 +102,26 @@ class RunFolder:
                 f"the checkpoints need {size / 1e6:,.1f} MB and the disk of {str(self.path)!r} has "
                 f"{free / 1e6:,.1f} MB free; make room, or choose another --out"
             )
+        for path in self.foreign:
+            if path != self.config:
+                path.unlink()
         with checkpoint.replacing(self.config, "w", encoding="utf-8") as file:
-            yaml.safe_dump(asdict(recipe), file, sort_keys=False, allow_unicode=True)
+            file.write(options_text(recipe))
 
     def clear(self) -> None:
         """Forget a run that did not get through one epoch, so that the same --out can be tried again."""
         for file in (self.last, self.config):
             file.unlink(missing_ok=True)
 
-    def saved_state(self, recipe: Recipe, fingerprint: str) -> dict[str, Any] | None:
-        """The course's state in last.ckpt, if that is there and is of this recipe and data."""
-        if not self.last.exists():
-            if self.model.exists():
-                raise FileExistsError(f"{str(self.path)!r} has a model but no last.ckpt to resume; use another --out")
-            if self.config.exists():
-                self._require_same(self._recorded_options(), recipe)
+    def saved_run(self, recipe: Recipe) -> dict[str, Any] | None:
+        """What last.ckpt holds, if it is there to be resumed."""
+        if not self.last.exists() or self.last in self.foreign:
+            if self.config.exists() and self.config not in self.foreign:
+                self.require_same(self._recorded_options(), recipe)
             return None
-        training = checkpoint.read(self.last).get("training")
-        if training is None:
+        if "training" not in (content := checkpoint.read(self.last)):
             raise ValueError(f"{str(self.last)!r} holds no training state to resume; use another --out")
-        with checkpoint.incomplete(self.last):
-            before, same_data, state = (
-                dict(training["recipe"]),
-                str(training["fingerprint"]) == fingerprint,
-                dict(training["loop"]),
-            )
-        if not same_data:
-            raise ValueError(f"{str(self.path)!r} was trained on other data than {recipe.data!r}; use another --out")
-        self._require_same(before, recipe)
-        return state
+        return content
 
     def write_history(self, history: list[Epoch]) -> None:
         with checkpoint.replacing(self.metrics, "w", newline="") as file:
@@ -108,30 +135,30 @@ class RunFolder:
         return 0
 
     def _recorded_options(self) -> dict[str, Any]:
-        with suppress(yaml.YAMLError):
-            if isinstance(options := yaml.safe_load(self.config.read_bytes()), dict):
-                return options
-        raise ValueError(f"{str(self.config)!r} is not a run's options, and is never overwritten; use another --out")
+        with suppress(ValueError, OSError):
+            return read_options(self.config)
+        return {}
 
-    def _require_same(self, before: dict[str, Any], recipe: Recipe) -> None:
+    def require_same(self, before: dict[str, Any], recipe: Recipe) -> None:
         for name, now in asdict(recipe).items():
-            if name not in PLACES and (isinstance(then := before.get(name, now), Tensor) or then != now):
+            then = before.get(name, now)
+            shuffled = name == "split_by" and (then, now) == (None, SHUFFLED)  # whether that is so, the split will show
+            if name not in PLACES and not shuffled and (isinstance(then, Tensor) or then != now):
                 raise ValueError(
                     f"{str(self.path)!r} was started with {name} {then}, not {now}; "
-                    f"pass --config {self.config} to resume it, or use another --out"
+                    f"pass {flag('config', self.config)} to resume it, or use another --out"
                 )
 
 
 @contextmanager
-def claimed(out: str | None, data: str, resume: bool) -> Iterator[RunFolder]:
+def claimed(out: str | None, data: str, resume: bool, force: bool, inputs: Sequence[str | None]) -> Iterator[RunFolder]:
     """`out`, or a new folder named after the data, locked. Folders made for it go again if nothing is saved."""
     top = Path(out).expanduser() if out else RUNS
     made = [path for path in (top, *top.parents) if not path.exists()]
     folder = RunFolder(top if out else _new_folder(data))
     try:
         with folder.locked():
-            if not resume:
-                folder.require_unused()
+            folder.require_ours(resume, force, inputs)
             yield folder
     finally:
         with suppress(OSError):  # at the first that is not empty

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from mlp_torch import checkpoint, losses
 from mlp_torch.backprop.function import loss_through_rules, through_rules
+from mlp_torch.backprop.labels import require_fitting_shape
 from mlp_torch.backprop.loss_rules import LOSS_RULES
 from mlp_torch.backprop.registry import NoRuleError, layers_of
-from mlp_torch.blueprint import Blueprint, build_loss, build_model, describe_loss, describe_model
+from mlp_torch.blueprint import Blueprint, build_loss, build_model, describe_loss, describe_model, require_weights_for
 from mlp_torch.checks import one_of
 from mlp_torch.engine.course import DivergedError
 from mlp_torch.engine.optimizers import stock_optimizer
@@ -72,6 +73,7 @@ class MLPModule(LightningModule):
             raise ValueError("weight_decay is for a named optimizer; give it to your own with functools.partial")
         self._factories: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler}
         self._use_rules(gradients)
+        self._shapes_checked = type(self.loss) in LOSS_RULES  # a loss with a rule checks them itself
         self.save_hyperparameters(
             {
                 "model": describe_model(self.model) or UNSAVED,
@@ -90,7 +92,10 @@ class MLPModule(LightningModule):
         """Lightning's own, except that the file is never allowed to run code, wherever it comes from."""
         kwargs["weights_only"] = True
         if isinstance(checkpoint_path, str | os.PathLike) and os.path.isfile(checkpoint_path):
-            checkpoint.plain_values(checkpoint_path)  # for its clear errors
+            content = checkpoint.plain_values(checkpoint_path)  # for its clear errors
+            with checkpoint.incomplete(checkpoint_path):
+                if isinstance(model := content.get("hyper_parameters", {}).get("model"), dict):
+                    require_weights_for(model, len(content["state_dict"]))
         try:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         except KeyError as error:
@@ -102,7 +107,7 @@ class MLPModule(LightningModule):
         return self.model(*inputs, **named)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        loss = self.loss_of(self.model, *_parts(batch))
+        loss = self.loss_of(self.model, self.loss, *_parts(batch))
         self._log_loss(loss.detach())
         return loss
 
@@ -144,17 +149,19 @@ class MLPModule(LightningModule):
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         checkpoint.require_format(content.get(checkpoint.FORMAT_KEY, checkpoint.FORMAT), "the checkpoint")
 
-    def loss_of(self, model: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> Tensor:
+    def loss_of(self, model: nn.Module, loss: nn.Module, x: tuple[Tensor, ...], y: Tensor) -> Tensor:
         """A training batch's loss, ready for `backward`."""
         with ExitStack() as stack:
             for layer in model.modules() if len(y) == 1 else ():  # one row has no variance of its own
                 if isinstance(layer, nn.BatchNorm1d):
                     stack.enter_context(evaluating(layer))
-            if self.gradients != "manual":
-                return self.loss(model(*x), y)
-            if self.manual_loss and not y.requires_grad:
-                return loss_through_rules(layers_of(model), layers_of(self.loss, name="loss")[0], x, y)
-            return self.loss(through_rules(layers_of(model), x[0], x[1:]), y)
+            if self.gradients == "manual" and self.manual_loss and not y.requires_grad:
+                return loss_through_rules(layers_of(model), layers_of(loss, name="loss")[0], x, y)
+            scores = through_rules(layers_of(model), x[0], x[1:]) if self.gradients == "manual" else model(*x)
+        if not self._shapes_checked and isinstance(scores, Tensor) and isinstance(y, Tensor) and len(y) > 1:
+            require_fitting_shape(loss, scores, y)
+            self._shapes_checked = True
+        return loss(scores, y)
 
     def _log_loss(self, loss: Tensor) -> None:
         """As `self.log(prog_bar=True)` would, which costs as much as a small network's whole step."""

@@ -20,7 +20,8 @@ def fit_table(
 ) -> Predictor:
     """Train on a pandas DataFrame or a table's path, as `mlp-torch train` does, and return what `load` would.
 
-    The result also has `readings` (how each column was read), `scores` and `history`. Notices come as warnings.
+    The result also has `readings` (how each column was read), `split` (which rows were held out), `scores` and
+    `history`. Notices come as warnings.
 
     Args:
         target: The column to predict.
@@ -38,7 +39,7 @@ def fit_table(
         raise ValueError("target must name the column to predict")
     if out is not None and (Path(out).exists() or not Path(out).resolve().parent.is_dir()):
         raise ValueError(f"out must be a new file in a folder that exists, got {str(out)!r}")
-    recipe = Recipe(target=str(target), **options)
+    recipe = Recipe(target=target, **options)  # type: ignore[arg-type]
     for name, dtype in frame.dtypes.items() if hasattr(frame, "columns") and hasattr(frame, "iloc") else ():
         if str(dtype) == "category" and name == target:  # the frame says so, even if they are numbers
             recipe.task = recipe.task or (None if recipe.loss else "classification")
@@ -51,7 +52,9 @@ def fit_table(
         signal.raise_signal(interruption)
     predictor = training.predictor()
     readings = training.table.readings if training.table else {}
-    vars(predictor).update(readings=readings, scores=training.scores(), history=training.course.history)
+    vars(predictor).update(
+        readings=readings, scores=training.scores(), history=training.course.history, split=training.split_text()
+    )
     if out is not None:
         predictor.save(out)
     return predictor

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
@@ -23,16 +23,17 @@ from mlp_torch.engine.course import Course
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.loop import Loop
 from mlp_torch.lightning.blocks import BlockModule
+from mlp_torch.lightning.callbacks import needs_validation
 from mlp_torch.lightning.cluster import Cluster
 from mlp_torch.lightning.driver import CourseModule
-from mlp_torch.lightning.stream import Stream, StreamModule
+from mlp_torch.lightning.stream import Stream, StreamModule, ValidatingModule
 from mlp_torch.runtime import isolated
 
 LESS_MEMORY = "use a smaller batch, narrower layers or fewer members, or pass stream=True"
 
 
-def course_for(job: Job) -> Course:
-    return Stream(job) if job.streamed else Loop(job)
+def course_for(job: Job, by_steps: bool = False) -> Course:
+    return Stream(job) if job.streamed or by_steps else Loop(job)
 
 
 def run_course(
@@ -41,15 +42,25 @@ def run_course(
     callbacks: Sequence[Callback] = (),
     block_epochs: int | None = None,
     cluster: Cluster = Cluster(),  # noqa: B008
+    users: Sequence[Callback] = (),
 ) -> signal.Signals | None:
-    """Train until the course or a callback stops. If Ctrl-C or SIGTERM did, return it for the caller to act on."""
+    """Train until the course or a callback stops. If Ctrl-C or SIGTERM did, return it for the caller to act on.
+
+    `callbacks` are our own, and `users` those that were given to `fit`.
+    """
     device, blocks = course.job.device, isinstance(course, Loop)
 
     def given(kind: type) -> bool:
-        return any(isinstance(callback, kind) for callback in callbacks)
+        return any(isinstance(callback, kind) for callback in users)
 
     with _quiet(), _alone(cluster), isolated(device):
-        module = BlockModule(course, block_epochs) if isinstance(course, Loop) else StreamModule(course)
+        module: CourseModule
+        if isinstance(course, Loop):
+            module = BlockModule(course, block_epochs, users)
+        else:
+            validating = course.job.validation and any(map(needs_validation, users))
+            module = (ValidatingModule if validating else StreamModule)(course, users)
+            callbacks = [LambdaCallback(on_train_batch_end=module.after_step), *callbacks]
         signals = _Signals(module)
         trainer = Trainer(
             accelerator=_Gpu() if device.type == "cuda" else "cpu",
@@ -61,11 +72,12 @@ def run_course(
             plugins=[cluster.launcher or LightningEnvironment()],
             max_epochs=-1 if block_epochs is None else -(-course.job.epochs // (block_epochs if blocks else 1)),
             logger=list(loggers) or False,
-            callbacks=[signals, *callbacks],
+            callbacks=[signals, *users, *callbacks],
             enable_checkpointing=given(Checkpoint),
             enable_progress_bar=given(ProgressBar),
             enable_model_summary=given(ModelSummary),
             log_every_n_steps=1,
+            num_sanity_val_steps=0,
         )
         module.trainer = trainer
         try:
@@ -153,5 +165,6 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(logging.WARNING)
         stack.enter_context(warnings.catch_warnings())
         advice = "GPU available but not used|.*`isinstance\\(treespec, LeafSpec\\)`|.*does not have many workers"
+        advice += "|Found .* in eval mode"
         warnings.filterwarnings("ignore", advice)
         yield

@@ -1,6 +1,7 @@
 """From a recipe's data to a course that is ready to run, and from there to a predictor and its scores."""
 
 import copy
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from mlp_torch import losses
-from mlp_torch.calibration import calibrate
+from mlp_torch.calibration import calibrate, scale_scores
 from mlp_torch.cloud_predictor import CloudPredictor
 from mlp_torch.data import sources
 from mlp_torch.data.clouds.scaling import CloudScaler
@@ -16,7 +17,7 @@ from mlp_torch.data.disk import subset
 from mlp_torch.data.encoder import Encoder
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.scaling import Scaler
-from mlp_torch.data.split import Split, hold_out, hold_out_latest
+from mlp_torch.data.split import Split, split_rows
 from mlp_torch.data.targets import Classes, Numbers, class_indices, columns_of, guess_task
 from mlp_torch.engine.job import Job
 from mlp_torch.engine.members import require_room
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from mlp_torch.data.tables.learning import TrainingTable
 
 OUT_OF_FOLD = "one member, out of fold"
+RARE = 0.5  # of an even share of the rows; label smoothing would spoil the ranking of a class that is rarer
 
 
 class Training:
@@ -43,27 +45,43 @@ class Training:
         self.recipe, self.cluster = recipe, cluster
         self.table: TrainingTable | None = None
         self.device = cluster.device(recipe.device)
-        self._read(recipe.data if table is None else table)
+        self._factors: dict[tuple[int, int], float] = {}  # that calibrate each member at each of its best epochs
+        with torch.device("meta"):  # before any time goes into the data: the least that the network will need
+            require_room(MLP([1, *recipe.hidden, 1]), recipe.members, 1, self.device)
+        data, test = recipe.data if table is None else table, recipe.test if test is None else test
+        sources.require_used(recipe, data, *([] if test is None else [test]), table=recipe.is_table)
+        self._read(data)
         self.split = self._split()
         self._fit_encoders()
         self.course = course_for(self._job())
         self.test = self._test_examples(test)
 
-    def predictor(self, member: int | None = None) -> Predictor:
-        """With the best weights so far, of the whole or of one member."""
-        model = self.course.trained(self.course.job.model)
+    def predictor(self, first_only: bool = False) -> Predictor:
+        """With the best weights so far, of the whole or of its first member."""
+        course, model = self.course, self.course.trained(self.course.job.model)
         networks = networks_of(model)
-        if self.smoothing and self.course.history:
-            for n in range(len(networks)) if member is None else [member]:
-                rows = self.course.job.validation[n]
-                x, y = rows.take(rows.index[: min(50_000, 2**25 // (self.targets.outputs + self.scaler.width))])
-                calibrate(networks[n], tuple(argument.cpu() for argument in x), y.cpu())
-        return self._with(model if member is None else networks[member])
+        for member, network in (
+            zip(course.survivors, networks, strict=False) if self.calibrated and course.history else ()
+        ):
+            if (key := (member, int(course.best.epoch[member]))) in self._factors:
+                scale_scores(network, self._factors[key])
+                continue
+            rows, most = (
+                course.job.validation[member],
+                min(50_000, 2**25 // self.scaler.width, 2**22 // self.targets.outputs),
+            )
+            x, y = rows.take(rows.index[:: -(-len(rows) // most)])
+            self._factors[key] = calibrate(network, tuple(argument.cpu() for argument in x), y.cpu())
+        return self._with(networks[0] if first_only else model)
 
     def scores(self) -> dict[str, dict[str, Any]]:
         """By the rows that they come from. An ensemble is scored whole only on rows that no member trained on."""
-        predictor, x, folds, scores = self.predictor(), self.examples.x, self.split.validation, {}
-        if len(folds[0]) and all(torch.equal(fold, folds[0]) for fold in folds):
+        predictor, x, scores = self.predictor(), self.examples.x, {}
+        folds = [self.split.validation[member] for member in self.course.survivors]
+        if len(folds[0]) and self.split.by == "time":  # only the first member has seen no later rows
+            if self.course.survivors[0] == 0:
+                scores["validation"] = self.predictor(True).evaluate(subset(x, folds[0]), self.y[folds[0].numpy()])
+        elif len(folds[0]) and all(torch.equal(fold, folds[0]) for fold in folds):
             scores["validation"] = predictor.evaluate(subset(x, folds[0]), self.y[folds[0].numpy()])
         elif len(folds[0]):
             members = zip(map(self._with, networks_of(predictor.model)), folds, strict=True)
@@ -72,15 +90,16 @@ class Training:
             scores[OUT_OF_FOLD] = predictor.score(outputs[once], self.y[rows[once]])
         if self.test:
             scores["test"] = predictor.evaluate(self.test.x, self.test.y)
-        return scores or ({"training": predictor.evaluate(x, self.y)} if len(folds) == 1 else {})
+        return scores or ({"training": predictor.evaluate(x, self.y)} if self.recipe.members == 1 else {})
 
     def illustration(self) -> tuple[Predictor, Examples, str]:
         """A predictor, the most telling rows to show it on, and what those are."""
         if self.test:
             return self.predictor(), self.test, "test"
-        held, whose = self.split.validation[0], "member 1's " if self.recipe.members > 1 else ""
+        held = self.split.validation[first := self.course.survivors[0]]
+        whose = f"member {first + 1}'s " if self.recipe.members > 1 else ""
         rows = Examples(subset(self.examples.x, held), self.y[held.numpy()]) if len(held) else self.examples
-        return self.predictor(0), rows, whose + ("validation" if len(held) else "training")
+        return self.predictor(True), rows, whose + ("validation" if len(held) else "training")
 
     def _read(self, source: Any) -> None:
         """Also settles the task: the one asked for, else the loss's, else the targets', as `guess` then explains."""
@@ -101,20 +120,43 @@ class Training:
             self.recipe = recipe.for_clouds() if self.examples.clouds else recipe
             self.y = columns_of(np.asarray(self.examples.y))
             task, guess = (asked, "") if asked else guess_task(self.y)
-        if task == "regression" and self.y.dtype.kind == "U":
+        if task == "regression" and self.y.dtype.kind in "UO":
             raise ValueError("regression needs numbers, but y holds text; use --task classification")
+        if task == "classification" and recipe.not_na and not self.table:
+            raise ValueError("--not-na is for a table, or for a regression's target; drop it")
         self.classify, self.guess = task == "classification", "" if asked else guess
 
     def _split(self) -> Split:
-        recipe, table = self.recipe, self.table
-        if table and table.times is not None:
-            split = hold_out_latest(table.times, recipe.validation, recipe.members)
-        else:
-            classes, groups = class_indices(self.y) if self.classify else None, table.groups if table else None
-            split = hold_out(len(self.y), recipe.validation, recipe.seed, classes, recipe.members, groups)
-        if recipe.split_by and recipe.validation and not len(split.validation[0]):
+        recipe, examples, column = self.recipe, self.examples, self.table.split if self.table else None
+        if examples.held is not None and recipe.validation not in (0, recipe.usual("validation")):
+            raise ValueError(f"{recipe.data!r} has a validation folder, so --validation has no use; drop it")
+        split = split_rows(
+            [examples.x],
+            recipe.validation,
+            recipe.seed,
+            recipe.members,
+            class_indices(self.y) if self.classify else None,
+            times=column.times if column else None,
+            groups=column.groups if column else None,
+            held=examples.held,
+            clouds=recipe.is_clouds,
+        )
+        if column and recipe.split_by and not len(split.validation[0]):
             raise ValueError(f"{recipe.split_by!r} has too few different values to hold any out; drop --split-by")
         return split
+
+    def split_text(self) -> str:
+        """Which rows are held out for validation, in words."""
+        name = repr(self.table.split.name) if self.table and self.table.split else ""
+        further = "; further members hold out earlier stretches" if self.recipe.members > 1 else ""
+        texts = {
+            "rows": "shuffled rows",
+            "copies": "shuffled rows, with the copies of a row kept together",
+            "groups": f"whole groups of {name} (--split-by rows shuffles instead)",
+            "time": f"by time: the latest rows by {name}{further} (--split-by rows shuffles instead)",
+            "folder": "the files in the validation folder",
+        }
+        return texts[self.split.by] if len(self.split.validation[0]) else "none, so the last epoch is kept"
 
     def _fit_encoders(self) -> None:
         recipe, x, rows = self.recipe, self.examples.x, self.split.trained
@@ -125,9 +167,11 @@ class Training:
             raise ValueError(f"the {self.loss} loss takes one target, but y has {self.y.shape[1]}; use --loss logistic")
         if recipe.class_weight and self.loss != "cross_entropy":
             raise ValueError(f"--class-weight is for classification with the cross_entropy loss, not {self.loss}")
-        self.targets = (
-            Classes.fit(self.y, rows, binary, self.examples.names) if self.classify else Numbers.of(self.y, rows)
-        )
+        self.targets: Classes | Numbers
+        if self.classify:
+            self.targets = Classes.fit(self.y, rows, binary, self.examples.names)
+        else:
+            self.targets = Numbers.of(self.y, rows, repr(recipe.target or "y"), self._real_targets())
         self.scaler: Scaler | Encoder | CloudScaler
         if self.table:
             self.table.pool_rare_levels(rows.numpy())
@@ -139,6 +183,13 @@ class Training:
         else:
             self.scaler = Scaler.fit(x, rows, together=self.examples.image)
 
+    def _real_targets(self) -> list[float]:
+        if self.table:
+            return self.table.real
+        with suppress(ValueError):
+            return list(map(float, self.recipe.not_na))
+        raise ValueError(f"for arrays, --not-na takes numbers, got {' '.join(self.recipe.not_na)!r}")
+
     def _job(self) -> Job:
         recipe, y = self.recipe, self.targets.encode(self.y)
         with torch.device("meta"):
@@ -147,10 +198,12 @@ class Training:
             reseed(CPU, recipe.seed, "member", 0)
             model = self._network()
         loss: nn.Module | str = self.loss
-        self.smoothing = 0.0
+        self.smoothing, self.calibrated = 0.0, False
         if self.loss == "cross_entropy":
             counts = y[self.split.trained].bincount(minlength=self.targets.outputs).clamp(min=1)
-            self.smoothing = recipe.smoothing_for(min(map(len, self.split.validation)))
+            smoothing = recipe.smoothing_for(min(map(len, self.split.validation)))
+            self.calibrated = smoothing > 0
+            self.smoothing = smoothing if counts.min() >= RARE * counts.double().mean() else 0.0
             loss = losses.CrossEntropyLoss(
                 counts.double().mean() / counts if recipe.class_weight else None, self.smoothing
             )
@@ -167,11 +220,8 @@ class Training:
     def _network(self) -> nn.Module:
         recipe, inputs, head = self.recipe, self.scaler.width, [*self.recipe.hidden, self.targets.outputs]
         dropout = (CLASSIFIER_DROPOUT if self.classify else 0.0) if recipe.dropout is None else recipe.dropout
-        options: dict[str, Any] = {
-            "activation": recipe.activation,
-            "dropout": dropout,
-            "norm": None if recipe.norm == "none" else recipe.norm,
-        }
+        norm = None if recipe.norm == "none" else recipe.norm
+        options: dict[str, Any] = {"activation": recipe.activation, "dropout": dropout, "norm": norm}
         if not isinstance(self.scaler, CloudScaler):
             return MLP([inputs, *head], **options)
         options |= {"rotate": recipe.rotate, "jitter": recipe.jitter, "normals": self.scaler.normals}
@@ -189,11 +239,11 @@ class Training:
     def _test_examples(self, source: Any) -> Examples | None:
         """Read and checked now, so that a fault in them does not surface only after training."""
         recipe = self.recipe
-        if source is None:
-            source = recipe.test or (recipe.data if not self.table and sources.has_test_rows(recipe.data) else None)
+        if source is None and not self.table and sources.has_test_rows(recipe.data):
+            source = recipe.data
         if source is None:
             return None
-        test = self._with(self.course.job.model).read(source, recipe)
+        test = self._with(self.course.job.model).read(source, sources.reading_for(recipe, source, recipe.is_table))
         try:
             self.scaler.checked(test.x)
             self.targets.truth(np.asarray(test.y))

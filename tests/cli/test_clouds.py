@@ -90,11 +90,19 @@ def test_a_saved_model_minds_neither_order_nor_repeats_nor_padding_nor_place(cli
 
 
 @pytest.mark.parametrize(
-    ("shape", "flags", "pointnet"),
-    [((30, 3), "", True), ((30, 3), "--model mlp", False), ((8, 8), "", False), ((9, 2), "--model pointnet", True)],
+    ("keys", "flags", "pointnet"),
+    [
+        ("x", "", False),
+        ("x", "--model pointnet", True),
+        ("x", "--jitter 0.1", True),
+        ("x mask", "", True),
+        ("points", "", True),
+        ("points", "--model mlp", False),
+    ],
 )
-def test_an_arrays_shape_chooses_the_model(shape, flags, pointnet, cli):
-    np.savez("a.npz", x=np.random.default_rng(0).normal(size=(20, *shape)), y=np.linspace(0, 1, 20))
+def test_an_array_holds_clouds_only_if_something_says_so(keys, flags, pointnet, cli):
+    arrays = [np.random.default_rng(0).normal(size=(20, 30, 3)), np.ones((20, 30), bool)]
+    np.savez("a.npz", **dict(zip(keys.split(), arrays, strict=False)), y=np.linspace(0, 1, 20))
     assert ("PointNet" in cli(f"train a.npz --out run --epochs 1 {flags}").err) == pointnet
     assert len(cli("predict run/model.ckpt a.npz").out.splitlines()) == 21
 
@@ -120,6 +128,23 @@ def test_meshes_are_sampled_by_area(suffix, folder):
     points = read_cloud(path, 5000)
     on_faces = np.isclose(abs(points), [0.5, 1, 4])
     assert on_faces.any(1).all() and on_faces.mean(0) == pytest.approx(np.array([16, 8, 2]) / 26, abs=0.02)
+
+
+@pytest.mark.parametrize("faces", [[], ["3 0 1 2"]], ids=["cloud", "mesh"])
+def test_a_ply_keeps_its_further_channels_in_one_order(faces, folder):
+    names = ["intensity", "x", "y", "z", "nx", "ny", "nz"]
+    header = ["ply", "format ascii 1.0", "element vertex 9", *(f"property float {name}" for name in names)]
+    header += ["element face 1", "property list uchar int vertex_indices"] * len(faces)
+    rows = [f"{5 + n % 3} {n % 3} {n * n} 0 0 0 1" for n in range(9)]
+    cloud = read_cloud(write(folder / "a.ply", "\n".join([*header, "end_header", *rows, *faces, ""])), 9)
+    np.testing.assert_allclose(cloud[:, 3:], np.column_stack([np.tile([0, 0, 1], (9, 1)), 5 + cloud[:, 0]]))
+
+
+def test_a_folders_val_is_its_validation_set(cli, folder):
+    for n, (cloud, label) in enumerate(zip(*scans(30), strict=True)):
+        write(folder / f"d/{'val' if n < 10 else 'train'}/{label}/{n}.npy", cloud)
+    assert "20 for training and 10 for validation" in cli("train d --epochs 1 --members 2").err
+    assert "--validation has no use" in cli("train d --validation 0.3", 1).err
 
 
 def test_modelnets_joined_header_and_a_ply_cloud(folder):

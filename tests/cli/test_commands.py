@@ -138,7 +138,6 @@ def test_a_runs_config_repeats_it(cli):
         ("train data.npz --out data.npz", 1, "is a file"),
         ("evaluate gone.ckpt digits", 1, "no checkpoint"),
         ("predict data.npz digits", 1, "is damaged, or is not a checkpoint"),
-        ("predict model.ckpt digits --out data.npz", 1, "would replace"),
     ],
 )
 def test_bad_input_gets_one_clear_error_and_leaves_no_folder(cli, folder, line, status, message):

@@ -69,7 +69,7 @@ class Code:
     ("change", "message"),
     [
         (lambda content: content | {"extra": Code()}, "tensors and plain values"),
-        (lambda content: content | {"mlp_torch_format": 2}, "format 2.*upgrade"),
+        (lambda content: content | {"mlp_torch_format": 3}, "format 3.*upgrade"),
         (lambda content: content["weights"], "not saved by mlp_torch"),
         (lambda content: content | {"weights": {}}, "incomplete"),
     ],

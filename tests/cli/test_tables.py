@@ -152,7 +152,7 @@ def test_the_encoding_knows_nothing_of_the_validation_rows():
 def test_splits_by_date_by_group_and_with_a_class_of_one():
     frame = customers()[0].assign(day=pd.date_range("2020-01-01", periods=60).repeat(10), shop=np.arange(600) ** 2 % 41)
     frame.loc[0, "Churn"] = "Once"
-    assert prepared(frame, split_by="day", members=2).split.validation[1].tolist() == list(range(520, 600))
+    assert prepared(frame, split_by="day", members=2).split.validation[0].tolist() == list(range(520, 600))
     split = prepared(frame, split_by="shop", drop="shop", members=8).split
     for kept, held in zip(split.training, split.validation, strict=True):
         assert len(held)
@@ -166,4 +166,4 @@ def test_a_table_too_large_to_encode_whole_is_encoded_a_batch_at_a_time(cli, mon
     assert "name the column to predict with --target" in cli(TRAIN, 1).err
     assert not Path("run").exists()
     monkeypatch.setattr(memory, "memory_size", lambda device: 60_000)
-    assert "a batch at a time" in cli(f"{TRAIN} --target Churn --hidden 8 --batch-size 64").out
+    assert "a batch at a time" in cli("train t.csv --target Churn --hidden 8 --batch-size 64 --epochs 30").out

@@ -46,7 +46,8 @@ def test_every_loss(engine, kind):
     model = MLP([5, 11, 3], "tanh")
     if kind is nn.NLLLoss:
         model.append(nn.LogSoftmax(1))
-    compare(engine, model, torch.randn(47, 5), target_for(kind, (47,), 3), kind())
+    # A bias's gradient can be exactly 0 under a loss with a constant slope, and Adam would magnify its rounding.
+    compare(engine, model, torch.randn(47, 5), target_for(kind, (47,), 3), kind(), optimizer="sgd")
 
 
 @ours

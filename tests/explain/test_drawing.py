@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from mlp_torch import MLP, Rule, backpropagate, check_gradients, draw, losses
+from mlp_torch import MLP, Ensemble, Rule, backpropagate, check_gradients, draw, losses
 from mlp_torch.activations import ACTIVATIONS
 from tests.helpers import every_loss, target_for
 
@@ -226,3 +226,23 @@ def test_no_label_overlaps_is_clipped_or_is_hard_to_see(browser, name, scheme):
         assert not any(overlap(box, mark) for mark in found["marks"]), label
         behind = [(frame, fill) for frame, fill in found["frames"] if overlap(box, frame)]
         assert all(inside(box, frame) and contrast(colour, fill) >= 4.5 for frame, fill in behind), label
+
+
+class Skipping(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Skipping(nn.Linear(3, 3), nn.Linear(3, 3)),
+        nn.Sequential(nn.Linear(3, 3), Skipping(nn.Linear(3, 3)), nn.Linear(3, 3)),
+        Ensemble([MLP([3, 3]), MLP([3, 3])]),
+        nn.Sequential(nn.Unflatten(1, (1, 3)), nn.Conv1d(1, 1, 3, padding=1), nn.Flatten(), nn.Linear(3, 3)),
+    ],
+)
+def test_the_neuron_view_refuses_a_wiring_that_it_would_not_show(model):
+    for subject in (model, check_gradients(model, "mse", torch.randn(2, 3), torch.randn(2, 3))):
+        with pytest.raises(ValueError, match="shows a chain of Linear layers"):
+            draw(subject, "neurons")

@@ -97,7 +97,7 @@ def test_a_checkpoint_needs_no_other_argument(kind):
     x, y = torch.randn(20, 5).double(), target_for(kind, (20,), 3, torch.float64)
     (fitting := trainer()).fit(module, loader(x, y))
     fitting.save_checkpoint("saved.ckpt")
-    assert torch.load("saved.ckpt", weights_only=True)["mlp_torch_format"] == 1
+    assert torch.load("saved.ckpt", weights_only=True)["mlp_torch_format"] == 2
     again = MLPModule.load_from_checkpoint("saved.ckpt").eval()
     assert again.loss(again(x), y) == module.loss(module.eval()(x), y)
     assert (again.hparams.lr, type(again.configure_optimizers())) == (0.02, torch.optim.SGD)

@@ -45,7 +45,7 @@ def test_padded_clouds_and_stock_callbacks(folder, device):
 def test_faults_are_named(folder):
     x, y = blobs()
     with pytest.raises(DivergedError):
-        fit(MLP([5, 8, 5]), 1e3 * x, x, stream=True, optimizer="sgd", lr=1.0)
+        fit(MLP([5, 8, 5]), 1e3 * x, x, stream=True, optimizer="sgd", lr=1.0, scale=False)
     x[77, 2] = torch.nan
     with pytest.raises(ValueError, match="NaN at row 77, column 2"):
         fit(MLP([5, 3]), mapped(x), y, stream=True)

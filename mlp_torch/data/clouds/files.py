@@ -12,16 +12,26 @@ from mlp_torch.data.encodings import encoding_of
 
 MESHES = (".off", ".ply", ".obj", ".stl")
 SUFFIXES = (".xyz", ".npy", *MESHES)
+NORMALS, COLOURS = ("nx", "ny", "nz"), ("red", "green", "blue")
+UNUSED = {"x", "y", "z", "alpha", "s", "t", "u", "v", "texture_u", "texture_v"}  # the last only place a texture
 
 
-def read_cloud(path: Path, most: int) -> np.ndarray:
-    """(points, channels), of at most `most` points. A mesh gives that many, spread evenly over its surface."""
+def read_cloud(path: Path, most: int, all_channels: bool = True) -> np.ndarray:
+    """(points, channels), of at most `most` points. A mesh gives that many, spread evenly over its surface.
+
+    Without `all_channels`, a .ply file gives only its coordinates and, if it is a cloud, its colours.
+    """
     suffix = path.suffix.lower()
     try:
         if not path.stat().st_size:
             raise ValueError("it is empty; leave it out")
         cloud = cleaned(
-            _sampled(path, most) if suffix in MESHES else _text(path) if suffix == ".xyz" else _array(path), most
+            _sampled(path, most, all_channels)
+            if suffix in MESHES
+            else _text(path)
+            if suffix == ".xyz"
+            else _array(path),
+            most,
         )
         if cloud.shape[1] > max(cloud.shape[0], 16) or cloud.shape[1] < 2:
             raise ValueError(
@@ -81,13 +91,20 @@ def _numbers(cells: list[str]) -> bool:
     return True
 
 
-def _sampled(path: Path, count: int) -> np.ndarray:
+def _sampled(path: Path, count: int, all_channels: bool) -> np.ndarray:
     try:
         import trimesh
     except ImportError:
         raise ValueError("reading it needs trimesh; run pip install trimesh") from None
     try:
         parts: list[Any] = trimesh.load_scene(path, process=False, skip_materials=True).dump()
+        if all_channels and len(parts) == 1 and (properties := _ply_properties(parts[0])):
+            points = np.column_stack([parts[0].vertices, *properties.values()])
+            if len(faces := getattr(parts[0], "faces", ())):
+                points = on_triangles(points[faces], count, np.random.RandomState(0))
+                if tuple(properties)[:3] == NORMALS:  # between the corners, a normal is no longer of length 1
+                    points[:, 3:6] /= np.linalg.norm(points[:, 3:6], axis=1, keepdims=True).clip(min=1e-30)
+            return points
         triangles = [np.asarray(part.triangles) for part in parts if len(getattr(part, "faces", ()))]
         if triangles:
             return on_triangles(np.concatenate(triangles), count, np.random.RandomState(0))
@@ -100,10 +117,19 @@ def _sampled(path: Path, count: int) -> np.ndarray:
         raise ValueError(f"it cannot be read as a mesh or a cloud ({error}); export it again") from error
 
 
+def _ply_properties(part: Any) -> dict[str, np.ndarray]:
+    """What a .ply file gives for each point besides its place: normals first, then colours, then the rest by name."""
+    vertex = part.metadata.get("_ply_raw", {}).get("vertex", {})
+    names = [name for name, kind in vertex.get("properties", {}).items() if "$LIST" not in kind and name not in UNUSED]
+    first = [name for name in (*NORMALS, *COLOURS) if name in names]
+    found = {name: np.asarray(vertex["data"][name], float).reshape(-1) for name in first + sorted({*names} - {*first})}
+    return {name: values for name, values in found.items() if len(values) == len(part.vertices)}
+
+
 def on_triangles(triangles: np.ndarray, count: int, chance: np.random.RandomState) -> np.ndarray:
-    """Points drawn evenly by area from (triangles, 3 corners, 3)."""
+    """Points drawn evenly by area from (triangles, 3 corners, channels), whose first three channels are the place."""
     edges = triangles[:, 1:] - triangles[:, :1]
-    areas = np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1)
+    areas = np.linalg.norm(np.cross(edges[:, 0, :3], edges[:, 1, :3]), axis=1)
     if not 0 < areas.sum() < np.inf:
         raise ValueError("its faces have no area, or corners that are not finite")
     chosen, along = chance.choice(len(areas), count, p=areas / areas.sum()), chance.random_sample((count, 2))

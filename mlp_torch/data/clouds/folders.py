@@ -1,4 +1,4 @@
-"""A folder of clouds with a subfolder for each class. Folders named train and test may be above or below those."""
+"""A folder of clouds with a subfolder for each class. Folders named train, val and test may be above or below."""
 
 import os
 import warnings
@@ -11,11 +11,12 @@ from mlp_torch.data.clouds.files import SUFFIXES, read_cloud
 from mlp_torch.data.examples import Examples
 
 TEST = {"test", "testing"}
-SPLITS = TEST | {"train", "training", "val", "valid", "validation"}
+VALIDATION = {"val", "valid", "validation"}
+SPLITS = TEST | VALIDATION | {"train", "training"}
 COMPANIONS = (".mtl", ".png", ".jpg", ".jpeg", ".md", ".db", ".ini")  # these hold no cloud, so go without a notice
 
 
-def read_folder(root: Path, test: bool, labelled: bool, most: int) -> Examples:
+def read_folder(root: Path, test: bool, labelled: bool, most: int, all_channels: bool = True) -> Examples:
     """The files under test/ if `test` and there are any, and otherwise the rest, in the order of their names."""
     files, others = _files(root)
     if not files:
@@ -30,7 +31,7 @@ def read_folder(root: Path, test: bool, labelled: bool, most: int) -> Examples:
         raise ValueError(f"{str(root)!r} has only test files; put those to train on in folders named train")
     if passed := [file for file in others if len(file.parts) > 1 and _is_test(file) == _is_test(chosen[0])]:
         warnings.warn(f"{len(passed):,} files of other kinds, such as {str(passed[0])!r}, are not read", stacklevel=2)
-    clouds = [read_cloud(root / file, most) for file in chosen]
+    clouds = [read_cloud(root / file, most, all_channels) for file in chosen]
     widths = [cloud.shape[1] for cloud in clouds]
     if min(widths) < max(widths):
         few, many = (f"{str(chosen[widths.index(width)])!r} has {width}" for width in (min(widths), max(widths)))
@@ -39,7 +40,9 @@ def read_folder(root: Path, test: bool, labelled: bool, most: int) -> Examples:
         warnings.warn(f"only x, y and z are used, as the files' channels differ: {few} and {many}", stacklevel=2)
         clouds = [cloud[:, :COORDINATES] for cloud in clouds]
     y = np.array([labels[file] for file in chosen]) if labels else None
-    return Examples(stacked(clouds), y, clouds=True, files=[file.as_posix() for file in chosen])
+    held = np.array([any(part.lower() in VALIDATION for part in file.parts[:-1]) for file in chosen])
+    names = [file.as_posix() for file in chosen]
+    return Examples(stacked(clouds), y, clouds=True, files=names, held=held if 0 < held.sum() < len(held) else None)
 
 
 def has_test_split(root: Path) -> bool:

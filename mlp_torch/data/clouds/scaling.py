@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mlp_torch.data.clouds.batch import COORDINATES, as_clouds
-from mlp_torch.data.scaling import FAR, Scaler, in_blocks
+from mlp_torch.data.outliers import NO_LIMIT
+from mlp_torch.data.scaling import FAR, Scaler, clipped, in_blocks
 
 
 class CloudScaler(nn.Module):
@@ -18,13 +19,25 @@ class CloudScaler(nn.Module):
 
     mean: Tensor
     scale: Tensor
+    limits: Tensor | None
 
-    def __init__(self, points: int, mean: Tensor, scale: Tensor, normals: bool, needs_float64: bool) -> None:
+    def __init__(
+        self,
+        points: int,
+        mean: Tensor,
+        scale: Tensor,
+        normals: bool,
+        needs_float64: bool,
+        limits: Tensor | None = None,
+        all_channels: bool = False,
+    ) -> None:
         super().__init__()
         self.needs_float64 = needs_float64
+        self.all_channels = all_channels  # of a .ply file; format 1 read only a cloud's colours
         self.points, self.normals, self.width, self.shape = points, normals, len(mean), (points, len(mean))
         self.register_buffer("mean", mean)
         self.register_buffer("scale", scale)
+        self.register_buffer("limits", limits)
 
     @classmethod
     def fit(cls, x: Tensor, rows: Tensor, points: int) -> Self:
@@ -37,11 +50,14 @@ class CloudScaler(nn.Module):
         far = channels.needs_float64 or bool((abs(low).max(1) > FAR * (high - low).max(1)).any())
         geometry = slice(COORDINATES * (1 + normals))
         channels.mean[geometry], channels.scale[geometry] = 0, 1
-        return cls(points, channels.mean, channels.scale, normals, far)
+        if channels.limits is not None:
+            channels.limits[0, geometry], channels.limits[1, geometry] = -NO_LIMIT, NO_LIMIT
+        return cls(points, channels.mean, channels.scale, normals, far, channels.limits, all_channels=True)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = (x.double() - self.mean) / self.scale
-        place, real = x[..., :COORDINATES], ~x[..., :1].isnan()
+        real = ~x[..., :1].isnan()
+        x = (clipped(x.double(), self.limits) - self.mean) / self.scale
+        place = x[..., :COORDINATES]
         count = real.double().sum(1, keepdim=True)
         place = torch.where(real, place - torch.where(real, place, 0.0).sum(1, keepdim=True) / count, 0.0)
         squared = (place * place).sum((1, 2), keepdim=True) / count
@@ -69,5 +85,5 @@ class CloudScaler(nn.Module):
         return self.mean + torch.arange(4, device=self.mean.device)[:, None] * self.scale
 
     def describe(self) -> dict[str, Any]:
-        flags = {"normals": self.normals, "needs_float64": self.needs_float64}
-        return {"points": self.points, "mean": self.mean.cpu(), "scale": self.scale.cpu(), **flags}
+        flags = {"normals": self.normals, "needs_float64": self.needs_float64, "all_channels": self.all_channels}
+        return {"points": self.points, **{name: tensor.cpu() for name, tensor in self.named_buffers()}, **flags}

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from mlp_torch.data.tables.cells import USUAL, by_spelling, present, text_of
-from mlp_torch.data.tables.dates import PARTS, date_order, date_parts, parse_dates, parse_times
+from mlp_torch.data.tables.cells import USUAL, by_spelling, present, sample_of, text_of
+from mlp_torch.data.tables.dates import PARTS, date_order, date_parts, numbered_dates, parse_dates, parse_times
 from mlp_torch.data.tables.names import Finder, listed
 from mlp_torch.data.tables.numbers import number_style, parse_numbers
 from mlp_torch.data.tables.table import Cells, Table
@@ -31,6 +32,13 @@ class Column:
     style: str | None = None  # the decimal mark, or the order of day and month
     levels: list[str] = field(default_factory=list)  # a category's, by code; any other gets the next code
     pooled: bool = False  # whether training had any such other
+    # Format 1 has none of the following, and its columns are read as these defaults say.
+    numbered: bool = False  # whether numbers such as 2017 or 20171201 are dates
+    percent: bool | None = None  # whether training's numbers had a percent sign, and so 24% is 24
+    open_ended: bool = False  # whether later rows are expected to have new values, as times and identifiers do
+    absent: float | None = None  # the share of training's cells that were missing or pooled
+    low: float | None = None  # the 1st percentile of training's numbers
+    high: float | None = None  # and the 99th
 
     @property
     def width(self) -> int:
@@ -51,10 +59,14 @@ class Column:
                 if not pa.types.is_timestamp(cells.type)
                 else np.full(len(cells), np.nan)
             )
-            return np.where(np.isin(values, numeric(na, self.style)), np.nan, values) if na else values
+            return np.where(_is_among(values, numeric(na, self.style)), np.nan, values) if na else values
         text = text_of(cells, missing)
         if self.kind == "date":
-            return parse_dates(text, self.style)
+            seconds = parse_dates(text, self.style)
+            if self.numbered and np.isnan(seconds).any():
+                numbers = Column(self.name, "number").values(cells, na)
+                seconds = np.where(np.isnan(seconds), numbered_dates(numbers), seconds)
+            return seconds
         if self.kind == "time":
             return parse_times(text)
         if self.kind == "boolean":
@@ -62,6 +74,30 @@ class Column:
                 text, lambda distinct: np.array([TRUTHS.get(v.lower(), np.nan) for v in distinct.to_pylist()])
             )
         return by_spelling(text, lambda distinct: self._codes(distinct.to_pylist(), na))
+
+    def remember(self, cells: Cells, values: np.ndarray) -> None:
+        """Note what training's cells were like, to compare later ones with."""
+        known = values[~np.isnan(values)]
+        self.absent = 1 - len(known) / len(values)
+        if self.kind == "number" and len(known):
+            self.percent, some = _has_percent_signs(cells), known[:: -(-len(known) // 100_000)]
+            self.low = float(np.quantile(some, 0.01, method="lower"))
+            self.high = float(np.quantile(some, 0.99, method="higher"))
+
+    def later_values(self, cells: Cells, na: Sequence[str]) -> np.ndarray:
+        """`values` of a table after training, whose numbers may have come through another program."""
+        values = self.values(cells, na)
+        if self.kind != "number":
+            return values
+        if np.isnan(values).all():  # 0 and 1 may have become false and true
+            return Column(self.name, "boolean").values(cells, na) if cells.type == pa.string() else values
+        if self.percent is None or self.percent == _has_percent_signs(cells):
+            return values
+        # 24% is 0.24, unless the sizes show that someone has only added or removed the sign.
+        top = max(abs(self.low or 0), abs(self.high or 0))
+        larger, smaller = ((100 * values).round(10), values) if self.percent else (values, values / 100)
+        too_large = np.nanquantile(abs(larger), 0.9) > 5 * top or (not self.percent and top <= 2)
+        return smaller if too_large else larger
 
     def features(self, values: np.ndarray) -> list[np.ndarray]:
         return date_parts(values) if self.kind == "date" else [values]
@@ -71,7 +107,7 @@ class Column:
         rows = np.flatnonzero(np.isnan(values))
         rows = rows[present(text_of(cells.take(rows), (*USUAL, *na)))]
         return rows[
-            ~np.isin(
+            ~_is_among(
                 parse_numbers(text_of(cells.take(rows)), self.style if self.kind == "number" else None, ()), numeric(na)
             )
         ]
@@ -79,7 +115,7 @@ class Column:
     def _codes(self, spellings: list[str], na: Sequence[str]) -> np.ndarray:
         codes = match_levels(spellings, self.levels).astype(float)
         if len(marked := numeric(na)):
-            codes[np.isin(numeric(spellings, keep=True), marked)] = np.nan
+            codes[_is_among(numeric(spellings, keep=True), marked)] = np.nan
         return codes
 
 
@@ -90,18 +126,36 @@ def match_levels(spellings: Sequence[str], levels: Sequence[str]) -> np.ndarray:
     if len(unknown := np.flatnonzero(codes == len(levels))):
         finder, others = Finder(levels), [spellings[n] for n in unknown.tolist()]
         meanings = _meanings(levels)
-        counts = Counter(meanings)
-        by_meaning = {m: n for n, m in enumerate(meanings) if counts[m] == 1 and not np.isnan(m)}
-        for n, other, meaning in zip(unknown, others, _meanings(others), strict=True):
-            codes[n] = places.get(finder.get(other) or "", by_meaning.get(meaning, len(levels)))
+        counts = Counter(meaning for each in meanings for meaning in each)
+        by_meaning = {meaning: n for n, each in enumerate(meanings) for meaning in each if counts[meaning] == 1}
+        for n, other, each in zip(unknown, others, _meanings(others), strict=True):
+            meant = next((by_meaning[meaning] for meaning in each if meaning in by_meaning), len(levels))
+            codes[n] = places.get(finder.get(other) or "", meant)
     return codes
 
 
-def _meanings(words: Sequence[str]) -> list[float]:
-    """The number that each word stands for, where true is 1."""
-    return [
-        TRUTHS.get(w.lower(), n) if len(w) > 1 else n for w, n in zip(words, numeric(words, keep=True), strict=True)
-    ]
+def _meanings(words: Sequence[str]) -> list[list[float]]:
+    """The numbers that each word may stand for: true is 1, 24% is 24 or 0.24, and 0.1 is float32's 0.1 too."""
+    found = []
+    with np.errstate(over="ignore"):
+        for word, number in zip(words, numeric(words, keep=True).tolist(), strict=True):
+            number = TRUTHS.get(word.lower(), number) if len(word) > 1 else number
+            numbers = [] if np.isnan(number) else [number, *([number / 100] if word.endswith("%") else [])]
+            found.append(list(dict.fromkeys([*numbers, *(float(np.float32(n)) for n in numbers if n % 1)])))
+    return found
+
+
+def _is_among(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.isin(values, [*numbers, *numbers[numbers % 1 > 0].astype(np.float32)])
+
+
+def _has_percent_signs(cells: Cells) -> bool:
+    if cells.type != pa.string():
+        return False
+    text = text_of(sample_of(cells), USUAL).drop_null()
+    text = text if len(text) else sample_of(text_of(cells, USUAL).drop_null())  # of a column that is nearly empty
+    return 2 * len(text.filter(pc.match_substring(text, "%"))) > len(text)
 
 
 def numeric(words: Sequence[str], style: str | None = None, keep: bool = False) -> np.ndarray:

@@ -36,6 +36,24 @@ def parse_dates(text: Cells, order: str | None) -> np.ndarray:
     return by_spelling(text, partial(_spelled, month_first=order == "month-first"))
 
 
+def numbered_dates(numbers: np.ndarray) -> np.ndarray:
+    """Seconds since 1970 from years, from numbers such as 201712, 20171201 or 20171201183000, and from Unix times.
+
+    >>> (numbered_dates(np.array([1971, 197002, 19700103, 864e6, 864e9, 12])) / DAY).tolist()
+    [365.0, 31.0, 2.0, 10000.0, 10000.0, nan]
+    """
+    seconds = np.full(len(numbers), np.nan)
+    for unit in (1, 1e3, 1e6, 1e9):  # Unix seconds, milliseconds, microseconds or nanoseconds, from 1973 to 2103
+        seconds = np.where((numbers >= 1e8 * unit) & (numbers < 4.2e9 * unit), numbers / unit, seconds)
+    for digits, rest in ((4, 101_000_000), (6, 1_000_000), (8, 0), (14, 0)):  # what a shorter number leaves out
+        rows = np.flatnonzero(
+            (numbers % 1 == 0) & (numbers >= 17 * 10 ** (digits - 2)) & (numbers < 22 * 10 ** (digits - 2))
+        )
+        text = pa.array(numbers[rows].astype(np.int64) * 10 ** (14 - digits) + rest).cast(pa.string())
+        seconds[rows] = floats(pc.strptime(text, "%Y%m%d%H%M%S", "s", error_is_null=True).cast(pa.int64()))
+    return seconds
+
+
 def parse_times(text: Cells) -> np.ndarray:
     """Seconds since midnight, or NaN."""
     return by_spelling(text, lambda distinct: _clock(_fields(pc.utf8_lower(distinct), f"^{_CLOCK}$")))

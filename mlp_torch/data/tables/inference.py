@@ -14,6 +14,8 @@ from mlp_torch.data.tables.table import Cells
 STRAY_SHARE = 0.05
 _KEY = re.compile(r"(?i:(^|[\W_])(id|key|uuid)$|^id[\W_])|[a-z](Id|ID)$")
 _COUNTER = re.compile(r"(?i)(^|[\W_])(no|nr|number|index|idx|code)\.?$|^(row|#|unnamed.*|column \d+)$|[a-z]Number$")
+_TIMES = "year|yr|quarter|month|week|day|date|hour|minute|second|time|timestamp|period|season|step|t"
+_TIME = re.compile(rf"(?i:(^|(?<!per)(?<!of)[\W_])({_TIMES})$)|[a-z]({_TIMES.title()})$")
 
 
 def kind_of(cells: Cells, na: Sequence[str]) -> str:
@@ -49,19 +51,35 @@ def levels_of(cells: Cells, na: Sequence[str], forced: bool) -> list[str] | str:
     return sorted(distinct.to_pylist())
 
 
+def named_as_key(name: str) -> bool:
+    return bool(_KEY.search(name))
+
+
+def named_as_time(name: str) -> bool:
+    """
+    >>> [named_as_time(name) for name in ("Year", "sale_day", "orderMonth", "hours per week", "holiday")]
+    [True, True, True, False, False]
+    """
+    return bool(_TIME.search(name))
+
+
 def is_key(name: str, cells: Cells) -> bool:
     """Whether whole numbers only name things, as those of store_id do."""
-    return bool(_KEY.search(name)) and not (Column("", "number").values(sample_of(cells), ()) % 1 > 0).any()
+    return named_as_key(name) and not (Column("", "number").values(sample_of(cells), ()) % 1 > 0).any()
 
 
 def is_counter(name: str, values: np.ndarray, alone: bool) -> bool:
-    """Whether a column numbers the rows. Being unique is not enough: it must be named so, or be 1, 2, 3… in order."""
+    """Whether a column numbers the rows. Being unique is not enough: it must be named so, or count up by one.
+
+    A short run that starts above 1 may be a measurement, such as an age, and a column named as a time is one.
+    """
     if len(values) < 8 or (values[:SAMPLE] % 1 != 0).any():
         return False
     if _COUNTER.search(name):
         return len(np.unique(values)) > 0.9 * len(values)
     steps = np.diff(values)
-    return not alone and values[0] in (0, 1) and bool((steps > 0).all()) and (steps == 1).mean() > 0.95
+    counts = not alone and not named_as_time(name) and (values[0] in (0, 1) or len(values) >= 100)
+    return counts and bool((steps > 0).all()) and (steps == 1).mean() > 0.95
 
 
 def missing_code(values: np.ndarray, innocent: np.ndarray) -> float | None:

@@ -1,6 +1,7 @@
 """Reads a training table: its columns, its target, its features and the groups that a split must respect."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,18 @@ import torch
 
 from mlp_torch.data.examples import Examples
 from mlp_torch.data.tables import inference
-from mlp_torch.data.tables.cells import by_spelling, text_of
 from mlp_torch.data.tables.columns import Column, note_rows, numeric, settle_styles
 from mlp_torch.data.tables.names import Finder, listed
 from mlp_torch.data.tables.reading import chunks_of, naming
 from mlp_torch.data.tables.schema import Schema
 from mlp_torch.data.tables.table import Cells, Table, Wanted, joined
-from mlp_torch.data.tables.target import learn_target
-from mlp_torch.recipe import Recipe
+from mlp_torch.data.tables.target import learn_target, note_no_target
+from mlp_torch.data.tables.totals import without_totals
+from mlp_torch.data.tables.validation import SplitColumn, named_split, usual_split
+from mlp_torch.recipe import SHUFFLED, Recipe
+from mlp_torch.text import flag, number_text
 
 MOST_LEVELS = 100  # of one category; the rest are pooled, as are those seen only once in the training rows
-FEWEST_DISTINCT = 30  # with fewer different rows than this, copies are repeated trials, and may be parted
 
 
 class TrainingTable:
@@ -26,8 +28,7 @@ class TrainingTable:
 
     def __init__(self, source: Any, recipe: Recipe, task: str | None) -> None:
         self.recipe, self.na = recipe, recipe.na
-        self.groups: np.ndarray | None = None  # rows with the same number are held out together
-        self.times: np.ndarray | None = None  # or the latest are
+        self.split: SplitColumn | None = None  # without one, the rows are shuffled
         with naming(source):
             self._learn(joined(chunks_of(source, Wanted([str(recipe.target)]), recipe)), task)
 
@@ -45,43 +46,59 @@ class TrainingTable:
                 recoded[kept] = np.arange(len(kept))
                 codes[known] = recoded[codes[known].astype(int)]
                 column.levels, column.pooled = [column.levels[n] for n in kept], bool(counts[kept].sum() < counts.sum())
+                column.absent = float(np.mean(~known | (codes == len(kept))))
             place += column.width
 
     def _learn(self, table: Table, task: str | None) -> None:
         recipe, find, names = self.recipe, Finder(table.columns).column, list(table.columns)
         _require_rows(table)
-        name, self.details = find(str(recipe.target)), table.details
-        flags = {"number": recipe.numbers, "category": recipe.categories, "date": recipe.dates}
-        self.forced = {find(other): kind for kind, others in flags.items() for other in others}
-        dropped, split_by = set(map(find, recipe.drop)), recipe.split_by and find(recipe.split_by)
+        table, name, self.details = without_totals(table, self.na), find(str(recipe.target)), table.details
+        shuffled = recipe.split_by == SHUFFLED and SHUFFLED not in table.columns
+        dropped, split_by = set(map(find, recipe.drop)), None if shuffled else recipe.split_by and find(recipe.split_by)
         if name in (*dropped, split_by):
             raise ValueError(f"{name!r} is the target, so it can be neither dropped nor split by")
+        self.forced = _forced_kinds(recipe, Finder(table.columns), name, dropped - {split_by})
         used = [other for other in names if other not in dropped or other == split_by]
         columns = {other: self._column(other, table.columns[other], is_target=other == name) for other in used}
         styles = settle_styles(list(columns.values()), table, recipe.styles, {})
 
-        target, self.guess = learn_target(columns.pop(name), table.columns[name], task, self.na, recipe.not_na)
+        task = task or ("classification" if self.forced.get(name) == "category" else None)
+        is_text = name in table.texts and self.forced.get(name) != "number"
+        target, self.guess = learn_target(columns.pop(name), table.columns[name], task, self.na, recipe.not_na, is_text)
         y, known = target.read(table.columns[name], self.na)
-        note_rows(table, table.lines[~known], "rows with no target are left out")
+        note_no_target(table, name, known)
         table, y = table.only(known), y[known]
         if len(table) < 2:
             raise ValueError(f"only {len(table)} rows have a target in {name!r}; check the column, and --na")
-        if split_by:
-            self._split_by(columns[split_by], table)
+        self.real = numeric(recipe.not_na, target.column.style).tolist()  # targets, however wild they look
 
         self.readings = dict.fromkeys(names, "left out: dropped") | {name: "the target"}
+        if split_by:
+            self.split = named_split(columns[split_by], table.columns[split_by], self.na)
+        elif recipe.validation and not shuffled:
+            self.split = self._usual_split(columns, [other for other in names if other in dropped], table, styles)
+            if self.split and self.split.groups is not None:
+                self.readings[self.split.name] = "left out: identifier, whose groups are held out whole"
+                dropped.add(self.split.name)
         offered = [column for column in columns.values() if column.name not in dropped]
         kept, features = self._features(offered, table, y, bool(target.labels))
-        if not split_by:
-            self.groups = _duplicates(features)
-            if dated := next((column.name for column in kept if column.kind == "date"), None):
-                warnings.warn(f"to score on later dates than those trained on, pass --split-by {dated!r}", stacklevel=2)
-        self.schema = Schema(kept, target, names, list(self.na), styles, recipe.no_header)
+        self.schema = Schema(kept, target, names, list(self.na), styles, recipe.no_header, table.sheet)
         self.examples = Examples(torch.from_numpy(np.stack(features)).T, y)
+
+    def _usual_split(
+        self, columns: dict[str, Column], dropped: list[str], table: Table, styles: dict[str, str | None]
+    ) -> SplitColumn | None:
+        """Dropping a date or an identifier does not make the rows independent, so those columns count too."""
+        candidates = [c for c in columns.values() if self.forced.get(c.name, "date") == "date"]
+        for name in dropped:
+            with suppress(ValueError):  # a date that can be read in two ways
+                settle_styles([column := self._column(name, table.columns[name], False)], table, styles, styles)
+                candidates.append(column)
+        return usual_split(candidates, table.columns, self.na, self.recipe.validation)
 
     def _column(self, name: str, cells: Cells, is_target: bool) -> Column:
         if name in self.forced:
-            return Column(name, self.forced[name])
+            return Column(name, self.forced[name], numbered=self.forced[name] == "date")
         kind = inference.kind_of(cells, self.na)
         return Column(
             name, "category" if kind == "number" and not is_target and inference.is_key(name, cells) else kind
@@ -94,7 +111,7 @@ class TrainingTable:
         kept, features = list[Column](), list[np.ndarray]()
         y = np.unique(y, return_inverse=True)[1] if classes else y
         for column in columns:
-            if (values := self._values(column, table, alone=len(columns) == 1)) is not None:
+            if (values := self._values(column, table, y, classes, alone=len(columns) == 1)) is not None:
                 self._point_out(column, values, y, classes)
                 features += column.features(values)
                 kept.append(column)
@@ -103,7 +120,7 @@ class TrainingTable:
             raise ValueError(f"no column is left to learn from ({reasons}); overrule with --numbers or --categories")
         return kept, features
 
-    def _values(self, column: Column, table: Table, alone: bool) -> np.ndarray | None:
+    def _values(self, column: Column, table: Table, y: np.ndarray, classes: bool, alone: bool) -> np.ndarray | None:
         """The column's numbers, or None if it is left out. Its text is let go, as it is most of the memory."""
         name, cells, forced = column.name, table.columns.pop(column.name), column.name in self.forced
         if column.kind == "category":
@@ -113,17 +130,30 @@ class TrainingTable:
             column.levels = levels
         values = column.values(cells, self.na)
         missing = int(np.isnan(values).sum())
+        if forced and missing == len(values) and len(odd := column.unreadable(cells, values, self.na)):
+            cell = str(cells[int(odd[0])].as_py())[:60]
+            raise ValueError(f"no cell of {name!r}, such as {cell!r}, is a {column.kind}; check the column's name")
         if missing == len(values) or (not missing and values.min() == values.max()):
             self.readings[name] = "left out: " + ("empty" if missing else "constant")
             return None
         if column.kind == "number" and not forced and inference.is_counter(name, values, alone):
             self.readings[name] = "left out: identifier"
+            if inference.determines(values, y, classes, bins=100):
+                warnings.warn(
+                    f"{name!r} is left out because it numbers the rows, yet it all but determines the target. If that "
+                    f"is not just because the table is sorted, pass {flag('numbers', name)}",
+                    stacklevel=2,
+                )
             return None
         if column.kind != "category" and len(odd := column.unreadable(cells, values, self.na)):
             what = (
                 f"cells of {name!r} that are not a {column.kind}, such as {cells[int(odd[0])].as_py()!r}, are missing"
             )
             note_rows(table, table.lines[odd], what)
+        column.remember(cells, values)
+        decides_split = self.split is not None and self.split.name == name
+        timed = column.kind in ("date", "time") or inference.named_as_time(name)
+        column.open_ended = timed or decides_split or inference.named_as_key(name)
         style = {"comma": "decimal comma", "day-first": "day first", "month-first": "month first"}.get(
             column.style or ""
         )
@@ -134,17 +164,23 @@ class TrainingTable:
     def _point_out(self, column: Column, values: np.ndarray, y: np.ndarray, classes: bool) -> None:
         if column.kind == "number" and (code := inference.missing_code(values, numeric(self.recipe.not_na))):
             what = f"{column.name!r} is {code:g} in {(values == code).sum():,} rows, far outside its other values"
-            warnings.warn(f"{what}; if that means missing, pass --na {code:g}", stacklevel=2)
+            warnings.warn(f"{what}; if that means missing, pass {flag('na', number_text(code))}", stacklevel=2)
         if inference.determines(values, y, classes, bins=0 if column.kind == "category" else 100):
             what = f"{column.name!r} all but determines the target"
-            warnings.warn(f"{what}; if it will not be known when predicting, pass --drop {column.name!r}", stacklevel=2)
+            warnings.warn(
+                f"{what}; if it will not be known when predicting, pass {flag('drop', column.name)}", stacklevel=2
+            )
 
-    def _split_by(self, column: Column, table: Table) -> None:
-        cells = table.columns[column.name]
-        if column.kind == "date":
-            self.times = column.values(cells, self.na)
-        else:  # rows without a group form one
-            self.groups = np.nan_to_num(by_spelling(text_of(cells), lambda distinct: np.arange(len(distinct))), nan=-1)
+
+def _forced_kinds(recipe: Recipe, finder: Finder, target: str, dropped: set[str]) -> dict[str, str]:
+    forced: dict[str, str] = {}
+    for kind, names in {"number": recipe.numbers, "category": recipe.categories, "date": recipe.dates}.items():
+        for name in map(finder.column, names):
+            if name in dropped or forced.setdefault(name, kind) != kind:
+                raise ValueError(f"{name!r} is named by two of --drop, --numbers, --categories and --dates; keep one")
+    if forced.get(target) == "date":
+        raise ValueError(f"{target!r} is the target, which cannot be a date; take it out of --dates")
+    return forced
 
 
 def _require_rows(table: Table) -> None:
@@ -154,14 +190,3 @@ def _require_rows(table: Table) -> None:
             f"it has only {len(table):,} rows of the header's {len(table.columns)} fields; "
             "check its separators, quotes and header"
         )
-
-
-def _duplicates(features: list[np.ndarray]) -> np.ndarray | None:
-    """A number for each row, which rows with the same features share."""
-    digest = np.zeros(len(features[0]), dtype=np.uint64)
-    for feature in features:
-        digest ^= (feature + 0.0).view(np.uint64)  # adding 0 turns −0 into 0
-        digest *= np.uint64(0x9E3779B97F4A7C15)
-        digest ^= digest >> np.uint64(29)
-    distinct, groups = np.unique(digest, return_inverse=True)
-    return groups if FEWEST_DISTINCT <= len(distinct) < len(groups) else None

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlp_torch.data.sources import PARQUET, WORKBOOKS
 from mlp_torch.data.tables.delimited import read_delimited
 from mlp_torch.data.tables.names import folded
 from mlp_torch.data.tables.table import Table, Wanted
 from mlp_torch.data.tables.typed import read_frame, read_parquet, read_workbook
 from mlp_torch.recipe import Reading
 
-READERS = {".parquet": read_parquet, ".pq": read_parquet, **dict.fromkeys((".xlsx", ".xlsm", ".xls"), read_workbook)}
+READERS = dict.fromkeys(PARQUET, read_parquet) | dict.fromkeys(WORKBOOKS, read_workbook)
 
 
 def chunks_of(source: Any, wanted: Wanted, reading: Reading) -> Iterator[Table]:

@@ -24,6 +24,9 @@ class Table:
     separator: str = ""
     details: str = ""  # how the file was read, in words
     unit: str = "line"
+    sheet: str | None = None  # of a workbook
+    texts: frozenset[str] = frozenset()  # the columns that were given as text, in a format that has other types too
+    periods: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's Period columns, as pandas numbers them
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -67,8 +70,9 @@ class Wanted:
 
     names: Sequence[str]  # that its header holds: the target's in training, and afterwards the trained columns'
     layouts: Sequence[Sequence[str]] = ()  # the columns that a file without a header may have, once they are known
+    sheet: str | None = None  # the one that was trained on
 
-    def header(self, readings: Mapping[Any, list[list[str]]]) -> tuple[Any, int]:
+    def header(self, readings: Mapping[Any, list[list[str]]], preferred: Any = None) -> tuple[Any, int]:
         """Of several ways to read the top of a file, the one with the header, and the header's row in it.
 
         That is the first row with the most of the names, preferring one as wide as the rows under it to a title.
@@ -82,7 +86,7 @@ class Wanted:
                     fits = not below or (
                         abs(usual_width(below) - len(row)) <= 1 and _filled(row) + 1 >= _filled(below[0]) / 2
                     )
-                    ranked.append(((len(found), fits, -n, len(row)), way, n))
+                    ranked.append(((len(found), way == preferred, fits, -n, len(row)), way, n))
         if not ranked:
             rows = max((rows for rows in readings.values()), key=lambda rows: usual_width(rows[:50]))
             if not any(map(_filled, rows)):

@@ -23,16 +23,20 @@ def read_frame(frame: Any, wanted: Wanted, reading: Reading) -> Iterator[Table]:
     width = frame.shape[1]
     require_narrow(width)
     names = wanted.numbered(width) if reading.no_header else unique_names(map(str, frame.columns))
-    columns = {}
+    columns, periods, texts = {}, {}, set()
     for place, name in enumerate(names):
-        series = frame.iloc[:, place]
+        if str((series := frame.iloc[:, place]).dtype).startswith("period"):
+            periods[name], series = _plain(pa.array(series.array.asi8, mask=series.array.isna())), series.dt.start_time
         try:
-            columns[name] = _plain(pa.array(series, from_pandas=True))
+            cells = pa.array(series, from_pandas=True)
+            texts |= {name} if _is_text(cells.type) else set()
         except (pa.ArrowException, OverflowError):  # cells of several types
-            columns[name] = _plain(pa.array(series.astype(str).where(series.notna()), pa.string(), from_pandas=True))
+            cells = pa.array(series.astype(str).where(series.notna()), pa.string(), from_pandas=True)
+        columns[name] = _plain(cells)
     for start in range(0, max(len(frame), 1), ROWS_AT_ONCE):
         lines = np.arange(start, min(start + ROWS_AT_ONCE, len(frame))) + 1
-        yield Table({name: cells.slice(start, ROWS_AT_ONCE) for name, cells in columns.items()}, lines, unit="row")
+        part, numbered = ({name: c.slice(start, ROWS_AT_ONCE) for name, c in d.items()} for d in (columns, periods))
+        yield Table(part, lines, unit="row", texts=frozenset(texts), periods=numbered)
 
 
 def read_parquet(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Table]:
@@ -46,14 +50,17 @@ def read_parquet(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Table
             empty = [file.schema_arrow.empty_table().select(stored)]
             for batch in file.iter_batches(ROWS_AT_ONCE, columns=stored) if file.metadata.num_rows else empty:
                 columns = dict(zip(names, map(_plain, batch.columns), strict=True))
-                yield Table(columns, np.arange(done, done := done + len(batch)) + 1, unit="row")
+                texts = frozenset(name for name, c in zip(names, batch.columns, strict=True) if _is_text(c.type))
+                yield Table(columns, np.arange(done, done := done + len(batch)) + 1, unit="row", texts=texts)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"it is damaged or is not a Parquet file ({error}); save it again") from error
 
 
 def read_workbook(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Table]:
-    """The sheet that was asked for, or else the first that has the header."""
+    """The sheet that was asked for, else the one that was trained on, else the first that has the header."""
     sheets = _sheets(path, reading.sheet)
+    if wanted.sheet in sheets:  # so that it comes first without a header too
+        sheets = {wanted.sheet: sheets[wanted.sheet]} | sheets
     if reading.no_header:
         title, start = next((title for title, rows in sheets.items() if any(rows)), next(iter(sheets))), 0
     else:
@@ -62,15 +69,20 @@ def read_workbook(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Tabl
         }
         width = max((len(row) for rows in tops.values() for row in rows), default=0)
         tops = {title: [row + [""] * (width - len(row)) for row in rows] for title, rows in tops.items()}
-        title, header = wanted.header(tops)
+        title, header = wanted.header(tops, wanted.sheet)
         start = header + 1
     width = max(map(len, sheets[title][max(start - 1, 0) :]), default=0)
     require_narrow(width)
     names = wanted.numbered(width) if reading.no_header else unique_names((tops[title][header] + [""] * width)[:width])
     rows = sheets[title][start:]
     columns = {name: _column([row[n] if n < len(row) else None for row in rows]) for n, name in enumerate(names)}
-    details = f"sheet {title!r}" + (" (--sheet picks another)" if sum(map(any, sheets.values())) > 1 else "")
-    yield Table(columns, np.arange(len(rows)) + start + 1, details=details, unit="row")
+    several = sum(map(any, sheets.values())) > 1
+    if several and wanted.sheet not in (None, title):
+        warnings.warn(
+            f"sheet {title!r} is read, where training read {wanted.sheet!r}; --sheet picks another", stacklevel=2
+        )
+    details = f"sheet {title!r}" + (" (--sheet picks another)" if several else "")
+    yield Table(columns, np.arange(len(rows)) + start + 1, details=details, unit="row", sheet=title)
 
 
 def _sheets(path: Path, name: str | None) -> dict[str, list[list[Any]]]:
@@ -92,9 +104,10 @@ def _sheets(path: Path, name: str | None) -> dict[str, list[list[Any]]]:
 
 
 def _values(row: Sequence[Any]) -> list[Any]:
-    """As they are shown, so 24% is 24, as it is in the same sheet saved as CSV. Empty cells at the end are cut."""
+    """As they are shown, so 24% keeps its sign, as in the same sheet saved as CSV. Empty cells at the end are cut."""
     values = [
-        round(100 * c.value, 10) if type(c.value) in (int, float) and "%" in c.number_format else c.value for c in row
+        _text(round(100 * c.value, 10)) + "%" if type(c.value) in (int, float) and "%" in c.number_format else c.value
+        for c in row
     ]
     while values and values[-1] is None:
         values.pop()
@@ -114,6 +127,11 @@ def _text(value: Any) -> str:
     if isinstance(value, float) and len(repr(value).partition(".")[2]) == 3:
         return f"{value!r}0"  # among text, 1.234 could be taken for a thousand
     return "" if value is None else str(value)
+
+
+def _is_text(kind: Any) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def _plain(cells: Any) -> Cells:
