@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mlp_torch import losses
 from mlp_torch.data import sources
 from mlp_torch.data.tensors import as_tensor, require_finite
+from mlp_torch.memory import require_memory
 from mlp_torch.mlp import MLP
 from mlp_torch.predictor import load
 from mlp_torch.recipe import Reading
@@ -110,6 +111,7 @@ def _random(
 ) -> Example:
     if len(sizes) == 2 and (activation != "relu" or dropout or norm):
         warnings.warn("--activation, --dropout and --norm have no effect, as --sizes has no hidden layer", stacklevel=2)
+    require_memory(64 * rows * sum(sizes), f"{rows:,} rows of this network", "lower --batch-size or --sizes")
     model, outputs = MLP(sizes, activation, dropout, norm).double(), sizes[-1]
     judge = losses.trainable(loss or ("logistic" if outputs == 1 else "cross_entropy"))
     x, y = torch.randn(rows, sizes[0], dtype=torch.float64), torch.randn(rows, outputs, dtype=torch.float64)

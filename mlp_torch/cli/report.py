@@ -33,5 +33,6 @@ def beats_constant(scores: dict[str, Any]) -> bool:
     """An accuracy must do so by more than chance would, which is two standard errors."""
     if "accuracy" in scores:
         constant = scores["constant_accuracy"]
-        return scores["accuracy"] >= min(1.0, constant + 2 * math.sqrt(constant * (1 - constant) / scores["rows"]))
+        chance = 2 * math.sqrt(constant * (1 - constant) / scores["rows"])
+        return constant < scores["accuracy"] >= min(1.0, constant + chance)
     return scores["rmse"] < scores["constant_rmse"]

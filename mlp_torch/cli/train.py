@@ -67,7 +67,7 @@ def run(recipe: Recipe, out: str | None, resume: bool, force: bool, configs: lis
     print(lines({"next": ""}) + _next_command(recipe, folder))  # as it is, since it may have to be pasted whole
     if scores and not any(map(beats_constant, scores.values())):
         advice = "try another --lr, more --epochs or wider --hidden layers"
-        print(f"note: the model is no better than a constant answer; {advice}", file=sys.stderr)
+        print(f"note: within chance, the model is no better than a constant answer; {advice}", file=sys.stderr)
     return 0
 
 

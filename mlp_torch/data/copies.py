@@ -9,23 +9,18 @@ from torch import Tensor
 from mlp_torch.data.disk import VALUES_AT_ONCE, Stored, blocks, subset
 
 FEWEST_DISTINCT = 30  # with fewer different rows than this, copies are repeated trials, and may be parted
-FIRST_COLUMNS = 32  # rows that differ in these need no closer look
+FEW_COLUMNS = (4, 32)  # rows that differ in so few columns need no closer look
 
 
 def copies_of(x: Sequence[Stored], clouds: bool = False) -> np.ndarray | None:
     """A number for each row, which equal rows share, or None if no rows need to be kept together."""
-    if not clouds and (width := x[0].shape[1:].numel()) > FIRST_COLUMNS:
-        columns = torch.linspace(0, width - 1, FIRST_COLUMNS).long()
-        whole = [x[0]] if isinstance(x[0], Tensor) and x[0].is_contiguous() else blocks(x[0])
-        _, group, counts = _groups(np.concatenate([_digests([p.flatten(1)[:, columns]]) for p in whole]))
-        alike = torch.from_numpy(np.flatnonzero(counts[group] > 1))
-        if not len(alike) or _groups(_digests([subset(value, alike) for value in x]))[2].max() == 1:
-            return None
     if clouds:
         digests = np.concatenate([_digests([p.flatten(0, 1)]).reshape(len(p), -1).sum(1) for p in blocks(x[0])])
-    else:
+    elif _has_copies(x):
         digests = _digests(x)
-    distinct, group, _ = _groups(digests)
+    else:
+        return None
+    distinct, group = np.unique(digests, return_inverse=True)
     return group if FEWEST_DISTINCT <= len(distinct) < len(group) else None
 
 
@@ -46,8 +41,21 @@ def joined_groups(groups: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
     return own
 
 
-def _groups(digests: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return np.unique(digests, return_inverse=True, return_counts=True)
+def _has_copies(x: Sequence[Stored]) -> bool:
+    """Most data has none, and a few of its columns show that."""
+    width = x[0].shape[1:].numel()
+    for count in (count for count in FEW_COLUMNS if count < width):
+        columns = torch.linspace(0, width - 1, count + 2)[1:-1].long()
+        if not len(alike := _repeated(np.concatenate([_digests([p.flatten(1)[:, columns]]) for p in blocks(x[0])]))):
+            return False
+        x = [subset(value, alike) for value in x] if 4 * len(alike) < len(x[0]) else x
+    return bool(len(_repeated(_digests(x))))
+
+
+def _repeated(digests: np.ndarray) -> Tensor:
+    """The positions of the values that occur more than once."""
+    ordered = np.sort(digests)
+    return torch.from_numpy(np.flatnonzero(np.isin(digests, ordered[1:][ordered[1:] == ordered[:-1]])))
 
 
 def _digests(x: Sequence[Stored]) -> np.ndarray:

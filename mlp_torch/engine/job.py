@@ -17,8 +17,8 @@ from mlp_torch.data.split import Split, split_rows
 from mlp_torch.data.tensors import as_tensor, require_finite, require_finite_inputs
 from mlp_torch.engine.edges import edges_of
 from mlp_torch.engine.members import Members, ModelWithLoss, require_room, trainable_dtype
-from mlp_torch.engine.rescaling import Rescaling
 from mlp_torch.engine.rows import Rows, Transfer
+from mlp_torch.engine.units import Rescaling
 from mlp_torch.memory import CPU, fits_whole, is_out_of_memory
 from mlp_torch.runtime import evaluating, isolated, resolve_device
 from mlp_torch.settings import Settings

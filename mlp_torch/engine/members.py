@@ -76,18 +76,14 @@ class Members:
         """Go back to the best weights and forget the moments, for one member or for all."""
         rows = slice(None) if member is None else member
         self.moments[:, rows] = 0
-        for (owner, live), best in zip(self._state(), self.best, strict=True):
-            if owner is None:
-                live[rows] = best[rows]
-            elif member in (None, owner):
-                live.copy_(best)
+        self.values[rows] = self.best[0][rows]
+        for each in range(len(self.networks)) if member is None else [member]:
+            self._restore_buffers(each, self.networks[each])
 
     @torch.no_grad()
     def export(self, member: int, model: nn.Module) -> nn.Module:
         """Copy a member's best weights and buffers into `model`, on whatever device that is."""
-        owned = (best for (owner, _), best in zip(self._state(), self.best, strict=True) if owner == member)
-        for buffer, best in zip(model.buffers(), owned, strict=True):
-            buffer.copy_(best)
+        self._restore_buffers(member, model)
         for name in self.places:
             model.get_parameter(name).copy_(self.view(self.best[0][member], name))
         return model.eval()
@@ -95,6 +91,11 @@ class Members:
     def tensors(self) -> list[Tensor]:
         """All that changes in training."""
         return [*(live for _, live in self._state()), *self.best, self.moments]
+
+    def _restore_buffers(self, member: int, model: nn.Module) -> None:
+        count = (len(self.best) - 1) // len(self.networks)
+        for buffer, best in zip(model.buffers(), self.best[1 + member * count : 1 + (member + 1) * count], strict=True):
+            buffer.copy_(best)
 
     def _state(self) -> Iterator[tuple[int | None, Tensor]]:
         """`values`, which all members share, then each buffer (running statistics, say) with its member."""

@@ -1,14 +1,13 @@
 """Lets `fit` train on numbers that are far from unit scale, such as house prices.
 
-Training runs in standardised units, which are then folded into the first and the last Linear layer, so that the model
-takes and gives raw values. For the first, W·(x − mean)/scale + b = (W/scale)·x + (b − W·mean/scale).
+Where it can, training runs in standardised units, which units.py then folds into the model's first and last Linear
+layer. Where it cannot, a model that has learned nothing is refused.
 """
 
 import copy
 import warnings
-from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +18,11 @@ from mlp_torch.data.outliers import FAR_TARGET, far_targets, limits_of, sample_o
 from mlp_torch.data.scaling import Scaler
 from mlp_torch.data.tensors import as_tensor
 from mlp_torch.engine.edges import Edge, edges_of
+from mlp_torch.engine.job import Job
 from mlp_torch.engine.rows import Batch, Rows
+from mlp_torch.engine.units import Rescaling, Units
 from mlp_torch.runtime import evaluating, isolated, rows_at_once
 from mlp_torch.text import number_text
-
-if TYPE_CHECKING:
-    from mlp_torch.engine.job import Job
 
 LARGE, SMALL, OFFSET = 20.0, 0.02, 30.0  # a column's root mean square; its spread; its mean over its spread
 # The losses whose best answer moves with the target, and the power of the target's unit that each is measured in.
@@ -32,69 +30,12 @@ POWERS = {losses.MSELoss: 2, nn.MSELoss: 2, nn.L1Loss: 1}
 AS_THEY_ARE = "or pass scale=False to train on the numbers as they are"
 
 
-@dataclass
-class Units:
-    """How one of the model's arguments, or its target, is standardised."""
-
-    edge: Edge
-    scaler: Scaler
-
-    def __call__(self, values: Tensor) -> Tensor:
-        return self.scaler(values.cpu()).view(values.shape)
-
-    def raw(self, values: Tensor) -> Tensor:
-        return self.scaler.restore(values.cpu().reshape(-1, self.scaler.width)).view(values.shape)
-
-    def convert(self, model: nn.Module, of_input: bool, to_raw: bool) -> None:
-        tensors = model.state_dict()
-        weight, bias, running_mean = (tensors.get(name or "") for name in self.edge)
-        assert weight is not None
-        mean, scale = self.scaler.mean.to(weight.device), self.scaler.scale.to(weight.device)
-        if not to_raw:  # the inverse of standardising has the same form
-            mean, scale = -mean / scale, 1 / scale
-        if of_input:
-            shift = weight.copy_(weight / scale).double() @ mean
-            if bias is not None:
-                bias.copy_(bias - shift)
-            elif running_mean is not None:
-                running_mean.copy_(running_mean + shift)
-        else:
-            weight.copy_(weight * scale[:, None])
-            if bias is not None:
-                bias.copy_(bias * scale + mean)
-
-
-@dataclass
-class Rescaling:
-    inputs: dict[int, Units]  # by the argument's place
-    target: Units | None
-    loss_factor: float = 1.0  # turns a loss in standardised units into the user's
-
-    def to_raw(self, model: nn.Module) -> None:
-        for units in self.inputs.values():
-            units.convert(model, of_input=True, to_raw=True)
-        if self.target:
-            self.target.convert(model, of_input=False, to_raw=True)
-
-    def batch(self, batch: Batch, to_raw: bool) -> Batch:
-        def converted(units: Units | None, values: Tensor) -> Tensor:
-            return values if units is None else (units.raw(values) if to_raw else units(values)).to(values)
-
-        return tuple(converted(self.inputs.get(n), x) for n, x in enumerate(batch[0])), converted(self.target, batch[1])
-
-    def from_raw(self, model: nn.Module) -> None:
-        if self.target:
-            self.target.convert(model, of_input=False, to_raw=False)
-        for units in self.inputs.values():
-            units.convert(model, of_input=True, to_raw=False)
-
-
-def rescale(job: "Job", x: Any, y: Any, validation: Any, allowed: bool) -> str | None:
+def rescale(job: Job, x: Any, y: Any, validation: Any, allowed: bool) -> str | None:
     """Put the job into standardised units where that is needed, possible and `allowed`.
 
     Returns the name of a column that is far from unit scale and had to stay so, if there is one.
     """
-    rows, inputs = job.training.index.unique().cpu(), stored_arguments("x", x)
+    rows, inputs = job.training.index[0].cpu(), stored_arguments("x", x)
     few, _ = job.training.take(job.training.index[0, :3])
     far = {
         n: found
@@ -187,24 +128,24 @@ def _is_centred(units: Units) -> bool:
     return bool(units.scaler.mean.any())
 
 
-def _apply(job: "Job", rescaling: Rescaling, data: tuple[Any, Any], validation: Any) -> None:
+def _apply(job: Job, rescaling: Rescaling, data: tuple[Any, Any], validation: Any) -> None:
     given = isinstance(validation, tuple | list)
-    _standardise([job.training, *([] if given else job.validation)], rescaling, *data)
+    _standardise([job.training, *([] if given else job.validation)], rescaling, job.dtype, *data)
     if given:
-        _standardise(job.validation[:1], rescaling, *validation)  # which all members share
+        _standardise(job.validation[:1], rescaling, job.dtype, *validation)  # which all members share
     job.rescaling = rescaling
     _start_from_best_reading(job, rescaling)
     job.members.keep(torch.ones(job.settings.members, dtype=torch.bool, device=job.device))
 
 
-def _standardise(parts: list[Rows], rescaling: Rescaling, x: Any, y: Any) -> None:
+def _standardise(parts: list[Rows], rescaling: Rescaling, dtype: torch.dtype, x: Any, y: Any) -> None:
     """From the numbers as they were given, which may have had more digits than the model's dtype."""
     first, raw = parts[0], stored_arguments("x", x)
     inputs, target, deliver = list(first.x), first.y, first.deliver
     for n, units in () if deliver else rescaling.inputs.items():
         inputs[n] = gathered(map(units, blocks(raw[n])), torch.empty_like(inputs[n]))  # type: ignore[arg-type]
     if rescaling.target:
-        target = rescaling.target(as_tensor("y", y)).to(target).view(target.shape)
+        target = rescaling.target(as_tensor("y", y)).to(target.device, dtype).view(target.shape)
 
     def standardised(batch: Batch) -> Batch:
         assert deliver
@@ -214,7 +155,7 @@ def _standardise(parts: list[Rows], rescaling: Rescaling, x: Any, y: Any) -> Non
         rows.x, rows.y, rows.deliver = tuple(inputs), target, deliver and standardised
 
 
-def _start_from_best_reading(job: "Job", rescaling: Rescaling) -> None:
+def _start_from_best_reading(job: Job, rescaling: Rescaling) -> None:
     """A new model's weights suit standardised units, and a trained model's suit raw ones. The loss tells them apart."""
     network, (x, y) = job.members.networks[0], sample_batch(job)
     loss, readings = job.loss_of(network), list[tuple[float, Rescaling]]()
@@ -233,7 +174,7 @@ def _start_from_best_reading(job: "Job", rescaling: Rescaling) -> None:
         min(readings, key=lambda pair: pair[0])[1].from_raw(job.model_of(network))
 
 
-def sample_batch(job: "Job") -> Batch:
+def sample_batch(job: Job) -> Batch:
     """Some of the first member's training rows, spread evenly."""
     index = job.training.index[0]
     return job.training.take(
@@ -241,7 +182,7 @@ def sample_batch(job: "Job") -> Batch:
     )
 
 
-def require_skill(job: "Job", member: int, column: str) -> None:
+def require_skill(job: Job, member: int, column: str) -> None:
     """Refuse a model, trained on numbers that could not be rescaled, that is no better than a constant answer."""
     model = job.members.export(member, copy.deepcopy(job.trained)).to(job.device)
     (x, y), loss = sample_batch(job), job.loss_of(model).to(job.device)
@@ -255,7 +196,7 @@ def require_skill(job: "Job", member: int, column: str) -> None:
         def try_constant() -> Tensor:
             value = loss(constant.expand_as(scores), y)
             (constant.grad,) = torch.autograd.grad(value, constant)
-            values.append(float(value))
+            values.append(value.item())
             return value
 
         search.step(try_constant)

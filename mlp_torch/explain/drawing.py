@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from mlp_torch.backprop.function import ManualBackward
 from mlp_torch.backprop.registry import layers_of
 from mlp_torch.backprop.tape import Tape
 from mlp_torch.checkpoint import replacing
@@ -50,7 +51,8 @@ def draw(subject: Tape | Report | nn.Module, view: str | None = None) -> Drawing
     """
     view = view and one_of("view", view, ("graph", "neurons"))
     if isinstance(subject, nn.Module) and view != "graph":
-        layers = [layer.module for layer in layers_of(subject, strict=False)]
+        model = subject.wrapped if isinstance(subject, ManualBackward) else subject
+        layers = [layer.module for layer in layers_of(model, strict=False)]
         _require_chain(layers)
         return Drawing(neurons_svg([(layer.weight, layer.bias) for layer in layers if type(layer) is nn.Linear]))
     if not isinstance(subject, Tape | Report):

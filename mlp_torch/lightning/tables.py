@@ -40,11 +40,6 @@ def fit_table(
     if out is not None and (Path(out).exists() or not Path(out).resolve().parent.is_dir()):
         raise ValueError(f"out must be a new file in a folder that exists, got {str(out)!r}")
     recipe = Recipe(target=target, **options)  # type: ignore[arg-type]
-    for name, dtype in frame.dtypes.items() if hasattr(frame, "columns") and hasattr(frame, "iloc") else ():
-        if str(dtype) == "category" and name == target:  # the frame says so, even if they are numbers
-            recipe.task = recipe.task or (None if recipe.loss else "classification")
-        elif str(dtype) == "category" and str(name) not in (*recipe.numbers, *recipe.dates):
-            recipe.categories.append(str(name))
     with gpu_precision(recipe.precision), explaining_gpu_memory(LESS_MEMORY):
         training = Training(recipe, frame, test)
         interruption = run_course(training.course)

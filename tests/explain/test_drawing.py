@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from mlp_torch import MLP, Ensemble, Rule, backpropagate, check_gradients, draw, losses
+from mlp_torch import MLP, Ensemble, ManualBackward, Rule, backpropagate, check_gradients, draw, losses
 from mlp_torch.activations import ACTIVATIONS
 from tests.helpers import every_loss, target_for
 
@@ -118,6 +118,10 @@ def test_the_neuron_view_counts_and_draws_every_connection():
     shapes = [node.tag.removeprefix(SVG) for node in ElementTree.fromstring(drawing.svg)]
     assert (shapes.count("circle"), shapes.count("path")) == (9, 20)
     assert {"20 weights + 6 biases = 26 parameters", "3×4 = 12 weights", "2 biases"} <= set(texts(drawing))
+
+
+def test_a_wrapped_model_is_drawn_as_the_model():
+    assert draw(ManualBackward(model := MLP([3, 4, 2]))).svg == draw(model).svg
 
 
 def test_bad_requests(folder):

@@ -20,6 +20,7 @@ QUICK = {"epochs": 25, "lr": 0.02}
 
 
 def r2(model, x=X, y=Y):
+    y = y.double()
     return 1 - float(((model(x.float()).detach().view(y.shape) - y).square().mean(0) / y.var(0)).max())
 
 
@@ -43,6 +44,7 @@ class Custom(nn.Module):
         (lambda: MLP([3, 16, 1]), Y, {"loss": nn.L1Loss(), "stream": True}),
         (lambda: MLP([3, 16, 1]), Y, {"validation": (X[:50], Y[:50]), "members": 2}),
         (Custom, Y[:, 0], {}),
+        (lambda: MLP([3, 16, 1]), Y.long(), {"loss": "mse"}),
     ],
 )
 def test_the_model_takes_and_gives_raw_values(build, y, options, device):

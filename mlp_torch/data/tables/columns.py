@@ -192,8 +192,8 @@ def settle_styles(
     return overall
 
 
-def note_rows(table: Table, lines: Any, what: str) -> None:
+def note_rows(table: Table, lines: Any, what: str, remark: str = "") -> None:
     """Warn that `what` holds for the rows on those lines, if there are any."""
     if len(lines):
         plural = "s" if len(lines) > 1 else ""
-        warnings.warn(f"{what}: {table.unit}{plural} {listed(lines)}", stacklevel=2)
+        warnings.warn(f"{what}: {table.unit}{plural} {listed(lines)}{remark}", stacklevel=2)

@@ -58,11 +58,12 @@ class TrainingTable:
         if name in (*dropped, split_by):
             raise ValueError(f"{name!r} is the target, so it can be neither dropped nor split by")
         self.forced = _forced_kinds(recipe, Finder(table.columns), name, dropped - {split_by})
+        self.categoricals = table.categoricals - {name}
         used = [other for other in names if other not in dropped or other == split_by]
         columns = {other: self._column(other, table.columns[other], is_target=other == name) for other in used}
         styles = settle_styles(list(columns.values()), table, recipe.styles, {})
 
-        task = task or ("classification" if self.forced.get(name) == "category" else None)
+        task = task or ("classification" if self.forced.get(name) == "category" or name in table.categoricals else None)
         is_text = name in table.texts and self.forced.get(name) != "number"
         target, self.guess = learn_target(columns.pop(name), table.columns[name], task, self.na, recipe.not_na, is_text)
         y, known = target.read(table.columns[name], self.na)
@@ -99,7 +100,7 @@ class TrainingTable:
     def _column(self, name: str, cells: Cells, is_target: bool) -> Column:
         if name in self.forced:
             return Column(name, self.forced[name], numbered=self.forced[name] == "date")
-        kind = inference.kind_of(cells, self.na)
+        kind = "category" if name in self.categoricals else inference.kind_of(cells, self.na)
         return Column(
             name, "category" if kind == "number" and not is_target and inference.is_key(name, cells) else kind
         )
@@ -124,7 +125,7 @@ class TrainingTable:
         """The column's numbers, or None if it is left out. Its text is let go, as it is most of the memory."""
         name, cells, forced = column.name, table.columns.pop(column.name), column.name in self.forced
         if column.kind == "category":
-            if isinstance(levels := inference.levels_of(cells, self.na, forced), str):
+            if isinstance(levels := inference.levels_of(cells, self.na, forced or name in self.categoricals), str):
                 self.readings[name] = f"left out: {levels}"
                 return None
             column.levels = levels
@@ -165,7 +166,9 @@ class TrainingTable:
         if column.kind == "number" and (code := inference.missing_code(values, numeric(self.recipe.not_na))):
             what = f"{column.name!r} is {code:g} in {(values == code).sum():,} rows, far outside its other values"
             warnings.warn(f"{what}; if that means missing, pass {flag('na', number_text(code))}", stacklevel=2)
-        if inference.determines(values, y, classes, bins=0 if column.kind == "category" else 100):
+        if column.kind != "date" and inference.determines(
+            values, y, classes, bins=0 if column.kind == "category" else 100
+        ):
             what = f"{column.name!r} all but determines the target"
             warnings.warn(
                 f"{what}; if it will not be known when predicting, pass {flag('drop', column.name)}", stacklevel=2

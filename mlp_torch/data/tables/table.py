@@ -26,6 +26,7 @@ class Table:
     unit: str = "line"
     sheet: str | None = None  # of a workbook
     texts: frozenset[str] = frozenset()  # the columns that were given as text, in a format that has other types too
+    categoricals: frozenset[str] = frozenset()  # a DataFrame's, which are categories even if they are numbers
     periods: dict[str, Cells] = field(default_factory=dict)  # a DataFrame's Period columns, as pandas numbers them
 
     def __len__(self) -> int:

@@ -103,8 +103,8 @@ def learn_target(
 
 def note_no_target(table: Table, name: str, known: np.ndarray) -> None:
     written = text_of(table.columns[name].filter(pa.array(~known))).drop_null()
-    example = f"the target has cells such as {written[0].as_py()[:60]!r}, and " if len(written) else ""
-    note_rows(table, table.lines[~known], f"{example}rows with no target are left out")
+    example = f" (with cells such as {written[0].as_py()[:60]!r})" if len(written) else ""
+    note_rows(table, table.lines[~known], "rows with no target are left out", example)
 
 
 def _why_classes(distinct: np.ndarray, whole: bool, like_text: bool) -> str:

@@ -24,6 +24,7 @@ def read_frame(frame: Any, wanted: Wanted, reading: Reading) -> Iterator[Table]:
     require_narrow(width)
     names = wanted.numbered(width) if reading.no_header else unique_names(map(str, frame.columns))
     columns, periods, texts = {}, {}, set()
+    categoricals = frozenset(name for name, dtype in zip(names, frame.dtypes, strict=True) if str(dtype) == "category")
     for place, name in enumerate(names):
         if str((series := frame.iloc[:, place]).dtype).startswith("period"):
             periods[name], series = _plain(pa.array(series.array.asi8, mask=series.array.isna())), series.dt.start_time
@@ -36,7 +37,7 @@ def read_frame(frame: Any, wanted: Wanted, reading: Reading) -> Iterator[Table]:
     for start in range(0, max(len(frame), 1), ROWS_AT_ONCE):
         lines = np.arange(start, min(start + ROWS_AT_ONCE, len(frame))) + 1
         part, numbered = ({name: c.slice(start, ROWS_AT_ONCE) for name, c in d.items()} for d in (columns, periods))
-        yield Table(part, lines, unit="row", texts=frozenset(texts), periods=numbered)
+        yield Table(part, lines, unit="row", texts=frozenset(texts), categoricals=categoricals, periods=numbered)
 
 
 def read_parquet(path: Path, wanted: Wanted, reading: Reading) -> Iterator[Table]:

@@ -56,7 +56,7 @@ def test_an_ensembles_score_comes_from_the_member_that_saw_only_the_past():
     assert model.predict(frame[PLACE >= 210]).mean() > 8  # the other two have trained on those rows
 
 
-@pytest.mark.parametrize("ids", [PLACE + 5000, [f"P-{n}" for n in PLACE]], ids=["numbers", "text"])
+@pytest.mark.parametrize("ids", [PLACE + 5000, [f"P-{n}" for n in PLACE], pd.Categorical(PLACE)], ids=type)
 def test_a_repeated_identifier_is_held_out_by_groups_and_is_no_feature(ids):
     training = prepared(BASE.assign(patient_id=ids), members=2)
     for kept, held in zip(training.split.training, training.split.validation, strict=True):
