@@ -74,7 +74,7 @@ def test_the_reference_has_every_public_name_and_option(cli):
     assert [name for name in mlp_torch.__all__ if not re.search(rf"`{name}[`(]", page)] == []
     commands = ("train", "evaluate", "predict", "export", "check", "graph", "plot cloud")
     helps = "".join(cli(f"{command} --help").out for command in commands)
-    assert set(re.findall(r"`(--[\w-]+)`", page)) == set(re.findall(r"^  (--[\w-]+)", helps, re.M)) - {"--print_config"}
+    assert set(re.findall(r"`(--[\w-]+)`", page)) == set(re.findall(r"^  (--[\w-]+)", helps, re.M))
 
 
 def test_which_stand_ins_bound_the_0_1_loss():
