@@ -1,6 +1,6 @@
-"""Checkpoints that are kept: the trained ones that ship, and one of each kind as format 1 wrote it.
+"""Checkpoints that are kept: the trained ones that ship, one of each kind in format 1, and what format 2 added.
 
-The files in format1/ are never written again. Every later version must open them and give the same answers.
+The files in format1 and format2 are never written again. Every later version must give the same answers from them.
 """
 
 import json
@@ -18,7 +18,11 @@ from mlp_torch.lightning import MLPModule
 from tests.helpers import flat
 
 SHIPPED, FROZEN = Path(__file__).parents[1] / "checkpoints", Path(__file__).with_name("format1")
-EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+EXPECTED = {
+    f"{folder}/{name}": answers
+    for folder in ("format1", "format2")
+    for name, answers in json.loads((FROZEN.with_name(folder) / "expected.json").read_text()).items()
+}
 
 
 def test_the_shipped_models_are_small_and_score_as_their_readme_says(cli):
@@ -38,8 +42,9 @@ def test_the_shipped_models_are_small_and_score_as_their_readme_says(cli):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_frozen_checkpoint_gives_the_answers_it_gave(name):
-    predictor, expected = load(FROZEN / f"{name}.ckpt"), dict(EXPECTED[name])
-    x = FROZEN / (data := expected.pop("data"))
+    path = FROZEN.parent / f"{name}.ckpt"
+    predictor, expected = load(path), dict(EXPECTED[name])
+    x = path.with_name(data := expected.pop("data"))
     x = x if data in ("table.csv", "clouds.npz") else np.load(x)["x"]
     for method, answers in expected.items():
         found = getattr(predictor, method)(x)[:4]

@@ -72,7 +72,7 @@ class CourseModule(MLPModule):
             for shown, network in zip(self.networks(), self.course.members.networks, strict=True):
                 shown.load_state_dict(job.model_of(network).state_dict())
                 job.rescaling.to_raw(shown)
-        state = self.model.state_dict(keep_vars=True) if self.users else {}
+        state = self.tensors() if self.users else {}
         self.shown = {name: (tensor.detach().clone(), tensor.requires_grad) for name, tensor in state.items()}
 
     def on_train_epoch_start(self) -> None:
@@ -92,11 +92,14 @@ class CourseModule(MLPModule):
     def networks(self) -> list[torch.nn.Module]:
         return networks_of(self.model) if len(self.course.members.networks) > 1 else [self.model]
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+
     def take_edits(self) -> bool:
         """Whether `model` has changed since it was last shown. If so, training goes on from there."""
         if not self.users:
             return False
-        job, state = self.course.job, self.model.state_dict(keep_vars=True)
+        job, state = self.course.job, self.tensors()
         layout = {name: (tensor.shape, tensor.requires_grad) for name, tensor in state.items()}
         if layout != {name: (tensor.shape, trains) for name, (tensor, trains) in self.shown.items()}:
             raise refusal(self.users, "it changed which parameters the model has, or which of them train")

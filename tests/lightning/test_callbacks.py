@@ -70,6 +70,7 @@ def test_checkpoints_count_real_steps(options, steps):
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end", "on_train_end"])
 @pytest.mark.parametrize("rebinding", [False, True])
+@pytest.mark.filterwarnings("ignore:training with autograd")
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_a_callback_that_changes_the_weights_has_the_last_word(hook, rebinding, unit):
     def prune(_, module, *rest):
@@ -118,3 +119,19 @@ class Freezing(Callback):
 def test_what_cannot_work_is_refused_by_name(callback):
     with pytest.raises(ValueError, match=f"{type(callback).__name__}.*MLPModule"):
         trained(copy.deepcopy(callback))
+
+
+@pytest.mark.filterwarnings("ignore:training with autograd")
+@pytest.mark.parametrize("unit", [1, 1000])
+def test_a_model_may_keep_state_that_is_no_tensor(unit):
+    class Noted(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"note": "kept"}
+
+        def set_extra_state(self, state):
+            assert state == {"note": "kept"}
+
+    (x, y), epochs = blobs(), []
+    hooks = LambdaCallback(on_train_epoch_end=lambda trainer, module: epochs.append(trainer.current_epoch))
+    fit(Noted(5, 3), unit * x, y, epochs=2, callbacks=[hooks])
+    assert epochs == [0, 1]

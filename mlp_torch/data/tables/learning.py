@@ -166,13 +166,10 @@ class TrainingTable:
         if column.kind == "number" and (code := inference.missing_code(values, numeric(self.recipe.not_na))):
             what = f"{column.name!r} is {code:g} in {(values == code).sum():,} rows, far outside its other values"
             warnings.warn(f"{what}; if that means missing, pass {flag('na', number_text(code))}", stacklevel=2)
-        if column.kind != "date" and inference.determines(
-            values, y, classes, bins=0 if column.kind == "category" else 100
-        ):
-            what = f"{column.name!r} all but determines the target"
-            warnings.warn(
-                f"{what}; if it will not be known when predicting, pass {flag('drop', column.name)}", stacklevel=2
-            )
+        bins = 0 if column.kind == "category" else 100
+        if column.kind != "date" and inference.determines(values, y, classes, bins):
+            remedy = f"if it will not be known when predicting, pass {flag('drop', column.name)}"
+            warnings.warn(f"{column.name!r} all but determines the target; {remedy}", stacklevel=2)
 
 
 def _forced_kinds(recipe: Recipe, finder: Finder, target: str, dropped: set[str]) -> dict[str, str]:
