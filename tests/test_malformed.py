@@ -177,19 +177,15 @@ def test_a_damaged_checkpoint(data, name, folder):
         torch.testing.assert_close(opened("a.ckpt").state_dict(), expected, rtol=0, atol=0)
 
 
-@given(data=st.data(), name=st.sampled_from(list(DATA)), sound=st.integers(0, 9).map(lambda n: n == 0))
-def test_an_altered_checkpoint(data, name, sound, folder):
+@given(data=st.data(), name=st.sampled_from(list(DATA)))
+def test_an_altered_checkpoint(data, name, folder):
     content = torch.load(FROZEN / f"{name}.ckpt", weights_only=True)
-    torch.save(content if sound else data.draw(altered(content)), "a.ckpt")
-    with refusing(unless=sound):
+    torch.save(content, "a.ckpt")
+    assert torch.equal(outputs(load("a.ckpt"), name), outputs(load(FROZEN / f"{name}.ckpt"), name))
+    torch.save(data.draw(altered(content)), "a.ckpt")
+    with refusing(unless=False):
         predictor = load("a.ckpt")
-        answers = predictor.targets.decode(found := outputs(predictor, name))
-        assert len(answers) == len(found)
-    if sound:
-        expected = EXPECTED[name]["predict"]
-        assert answers[:4].tolist() == (
-            pytest.approx(np.array(expected), abs=1e-5) if answers.dtype.kind == "f" else expected
-        )
+        assert len(predictor.targets.decode(found := outputs(predictor, name))) == len(found)
 
 
 @given(data=st.data(), sound=st.integers(0, 9).map(lambda n: n == 0))

@@ -157,7 +157,7 @@ def test_splits_by_date_by_group_and_with_a_class_of_one():
     for kept, held in zip(split.training, split.validation, strict=True):
         assert len(held)
         assert not set(frame.shop[kept.numpy()]) & set(frame.shop[held.numpy()])
-    folds = torch.cat(prepared(frame, members=7).split.validation).tolist()
+    folds = torch.cat(prepared(frame, split_by="rows", members=7).split.validation).tolist()
     assert len(folds) == len(set(folds) - {0}) == 7 * 75
 
 
