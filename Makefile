@@ -7,8 +7,9 @@ ARGS ?=
 train: .venv/installed
 	$(BIN)/mlp-torch train $(ARGS)
 
+# The tests run in two processes, whose idle threads must sleep so as not to slow each other.
 test: .venv/installed
-	$(BIN)/pytest -q $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
