@@ -201,3 +201,11 @@ def test_an_altered_state_to_resume(data, sound, folder):
         course.run(10)
         RunFolder(Path("run")).write_history(course.history)
         assert course.finished
+
+
+@pytest.mark.parametrize("hidden", [torch.ones(2), [torch.ones(2)]])
+def test_a_saved_option_that_is_no_plain_value(hidden, cli):
+    content = torch.load(FROZEN / "last.ckpt", weights_only=True)
+    content["training"]["recipe"]["hidden"] = hidden
+    Path("run").mkdir(), torch.save(content, "run/last.ckpt"), shutil.copy(FROZEN / "classes.npz", ".")
+    assert "incomplete or altered" in cli("train classes.npz --hidden 4 --out run --resume", 1).err

@@ -143,7 +143,7 @@ class RunFolder:
         for name, now in asdict(recipe).items():
             then = before.get(name, now)
             shuffled = name == "split_by" and (then, now) == (None, SHUFFLED)  # whether that is so, the split will show
-            if name not in PLACES and not shuffled and (isinstance(then, Tensor) or then != now):
+            if name not in PLACES and not shuffled and then != now:
                 raise ValueError(
                     f"{str(self.path)!r} was started with {name} {then}, not {now}; "
                     f"pass {flag('config', self.config)} to resume it, or use another --out"

@@ -1,6 +1,7 @@
 """A training that is saved in a folder as it goes, and can be resumed from there."""
 
 import hashlib
+import json
 import signal
 import time
 import warnings
@@ -47,6 +48,7 @@ class Run(Callback):
         with checkpoint.incomplete(folder.last):
             saved = content["training"]
             options, data, loop = dict(saved["recipe"]), str(saved["fingerprint"]), dict(saved["loop"])
+            json.dumps(options)  # fails unless they are plain values, which can be compared
             same_split = _format_1_trained_alike(training) if format_1 else str(saved["split"]) == self.split
             same_schema = agrees(
                 {key: content[key] for key in SCHEMA if key in content}, training.predictor().content()
